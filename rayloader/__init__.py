@@ -1,0 +1,1 @@
+"""A data loader for model training, with Ray actors as its workers."""

@@ -1,0 +1,1 @@
+"""Samples or columns to one batch. Usable without Ray."""

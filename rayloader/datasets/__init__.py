@@ -1,0 +1,1 @@
+"""Arrow in: files, views and blocks."""

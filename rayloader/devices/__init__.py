@@ -1,0 +1,1 @@
+"""Host batches to frameworks and devices."""

@@ -1,0 +1,82 @@
+"""What can go wrong, and how an error names the data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class RowRef(NamedTuple):
+    """Where one sample comes from."""
+
+    index: int  # type: ignore[assignment]  # shadows tuple.index
+    """Its index in the dataset; in a mixture, in its source."""
+    file: str | None
+    """The file that holds it, or None for data in memory and Python datasets."""
+    row: int
+    """Its row in that file, table or Python dataset, counted from 0."""
+    source: str | None = None
+    """The name of its source in a mixture."""
+
+    def __str__(self) -> str:
+        return f"{self.file}, row {self.row:,}" if self.file else f"row {self.row:,}"
+
+
+class RayLoaderError(Exception):
+    """The base of rayloader's errors. `rows` names the data concerned, where there is any."""
+
+    def __init__(self, message: str, rows: Sequence[RowRef] = ()) -> None:
+        super().__init__(message)
+        self.rows = list(rows)
+
+
+class DataError(RayLoaderError):
+    """The input cannot be read, or cannot be made into a batch."""
+
+
+class WorkerError(RayLoaderError):
+    """User code raised in a worker. The original exception is `__cause__`."""
+
+
+class WorkerDiedError(WorkerError):
+    """An actor, its host or the cluster's head is gone."""
+
+
+class WorkerTimeoutError(WorkerError):
+    """A batch did not come within `timeout`."""
+
+
+class RayLoaderWarning(UserWarning):
+    """The loader works, but worse than it could."""
+
+
+class BadValueError(DataError):
+    """A `DataError` from code that sees a batch but not where its rows came from.
+
+    `position` counts within the rows that the raiser was given. The caller that knows their
+    files turns it into a `DataError` that begins with the file and the row.
+    """
+
+    def __init__(self, message: str, position: int = 0) -> None:
+        super().__init__(message)
+        self.position = position
+
+    def at(self, row: RowRef) -> DataError:
+        return DataError(f"{row}: {self}", [row])
+
+
+def summarize(rows: Sequence[RowRef], most: int = 4) -> str:
+    """The first few files of `rows`, each with its first few rows."""
+    by_file: dict[str | None, list[int]] = {}
+    for ref in rows:
+        by_file.setdefault(ref.file, []).append(ref.row)
+    parts = []
+    for file, numbers in list(by_file.items())[:most]:
+        listed = " ".join(str(number) for number in numbers[: 2 * most])
+        if len(numbers) > 2 * most:
+            listed += f" and {len(numbers) - 2 * most:,} more"
+        label = "row" if len(numbers) == 1 else "rows"
+        parts.append(f"{file}, {label} {listed}" if file else f"{label} {listed}")
+    if len(by_file) > most:
+        parts.append(f"and {len(by_file) - most:,} more files")
+    return "; ".join(parts)

@@ -1,0 +1,80 @@
+"""Keyed permutations that need no table.
+
+A stored format: saved states resume these very orders. Only integer arithmetic and SHA-256 go
+into them, so they do not change with the NumPy version.
+"""
+
+from __future__ import annotations
+
+import hashlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rayloader.order import Indices
+
+_SORTED_UP_TO = 1 << 12
+_ROUNDS = 6
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def key(*parts: int | str) -> int:
+    """A 64-bit hash of the whole tuple, so that seed 1, epoch 0 is unlike seed 0, epoch 1."""
+    text = "\0".join(str(part) for part in parts)
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "little")
+
+
+def permutation(size: int, seed: int) -> Indices:
+    """A uniform permutation of `range(size)`, as a table."""
+    return np.argsort(_random_words(size, seed), kind="stable")
+
+
+def permute(positions: Indices, size: int, seed: int) -> Indices:
+    """Where a keyed permutation of `range(size)` sends each of `positions`."""
+    if size <= _SORTED_UP_TO:  # a Feistel network over a few bits is visibly not uniform
+        return permutation(size, seed)[positions]
+    if size > 1 << 62:
+        raise ValueError(f"cannot shuffle {size:,} rows")
+    keys = _random_words(_ROUNDS, seed).astype(np.uint32)
+    result = _feistel(positions, size, keys)
+    # The network permutes a grid that is slightly larger than `size`: walk on until inside.
+    outside = np.flatnonzero(result >= size)
+    while len(outside):
+        result[outside] = _feistel(result[outside], size, keys)
+        outside = outside[result[outside] >= size]
+    return result
+
+
+def _feistel(values: Indices, size: int, keys: NDArray[np.uint32]) -> Indices:
+    """Permute a grid of `height` rows by `2**bits` columns, shifting each by a hash of the other."""
+    bits = size.bit_length() // 2
+    mask, height = np.uint32((1 << bits) - 1), np.uint32(((size - 1) >> bits) + 1)
+    column = values.astype(np.uint32) & mask
+    row = (values >> bits).astype(np.uint32)
+    for row_key, column_key in keys.reshape(-1, 2):
+        shift = _mix(column, row_key)
+        shift -= shift // height * height  # NumPy divides by a scalar far faster than it takes `%`
+        row += shift
+        np.minimum(row, row - height, out=row)  # wraps around, unless row >= height
+        column ^= _mix(row, column_key) & mask
+    return (row.astype(np.int64) << bits) | column
+
+
+def _mix(values: NDArray[np.uint32], salt: np.uint32) -> NDArray[np.uint32]:
+    mixed = values ^ salt
+    mixed *= np.uint32(0x85EBCA6B)
+    mixed ^= mixed >> np.uint32(15)
+    mixed *= np.uint32(0xC2B2AE35)
+    mixed ^= mixed >> np.uint32(16)
+    return mixed
+
+
+def _random_words(count: int, seed: int) -> NDArray[np.uint64]:
+    """The first `count` outputs of SplitMix64."""
+    words = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(_GOLDEN) + np.uint64(seed)
+    words ^= words >> np.uint64(30)
+    words *= np.uint64(0xBF58476D1CE4E5B9)
+    words ^= words >> np.uint64(27)
+    words *= np.uint64(0x94D049BB133111EB)
+    words ^= words >> np.uint64(31)
+    return words

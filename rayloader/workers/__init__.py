@@ -1,0 +1,1 @@
+"""The Ray runtime, the actor pool and its local twin."""
