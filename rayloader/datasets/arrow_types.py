@@ -1,0 +1,83 @@
+"""What becomes of each Arrow type."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_LISTS = (
+    pa.ListType,
+    pa.LargeListType,
+    pa.ListViewType,
+    pa.LargeListViewType,
+    pa.FixedSizeListType,
+)
+_LARGE = {
+    pa.string().id: pa.large_string(),
+    pa.string_view().id: pa.large_string(),
+    pa.binary().id: pa.large_binary(),
+    pa.binary_view().id: pa.large_binary(),
+}
+
+
+def numpy_dtype(arrow_type: pa.DataType) -> np.dtype | None:
+    """The dtype of a plain flat type that becomes an array; None for any other type."""
+    return _numpy_dtype(arrow_type) if pa.types.is_primitive(arrow_type) else None
+
+
+@functools.cache
+def _numpy_dtype(kind: pa.DataType) -> np.dtype | None:
+    if pa.types.is_boolean(kind):
+        return np.dtype(bool)
+    if pa.types.is_integer(kind):
+        return np.dtype(str(kind))
+    if pa.types.is_floating(kind):
+        return np.dtype(f"f{kind.byte_width}")
+    if pa.types.is_timestamp(kind):
+        return np.dtype(f"M8[{kind.unit}]")
+    if pa.types.is_duration(kind):
+        return np.dtype(f"m8[{kind.unit}]")
+    if pa.types.is_date(kind):
+        return np.dtype("M8[D]" if pa.types.is_date32(kind) else "M8[ms]")
+    return None
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, _LISTS) and not pa.types.is_map(kind)
+
+
+def inner_type(kind: pa.DataType) -> pa.DataType | None:
+    """The type that `kind` only encodes or extends, if it is no more than that."""
+    if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        return kind.value_type
+    if isinstance(kind, pa.BaseExtensionType) and not isinstance(kind, pa.Bool8Type | pa.UuidType):
+        return kind.storage_type
+    return None
+
+
+def leaves(kind: pa.DataType, path: str, lists: tuple[bool, ...] = ()) -> list[tuple[Any, ...]]:
+    """`(paths, type, lists)` of each leaf under `kind`.
+
+    `paths` holds the dotted path of each struct above the leaf and ends with its own. `lists` has
+    an entry for each list above it: whether that list's length is variable.
+    """
+    if (inner := inner_type(kind)) is not None:
+        return leaves(inner, path, lists)
+    if is_list(kind):
+        return leaves(kind.value_type, path, (*lists, not pa.types.is_fixed_size_list(kind)))
+    if not pa.types.is_struct(kind):
+        return [((path,), kind, lists)]
+    return [
+        ((path, *paths), leaf, above)
+        for field in kind
+        for paths, leaf, above in leaves(field.type, f"{path}.{field.name}", lists)
+    ]
+
+
+def widened(array: pa.Array) -> pa.Array:
+    """Strings and binary in the layout that every kernel takes and that cannot overflow."""
+    large = _LARGE.get(array.type.id)
+    return array if large is None else array.cast(large)
