@@ -1,0 +1,79 @@
+"""Batches that stay on the host, and the conversions that actors make around `batch_transform`."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rayloader.devices.casts import Casts, cast_array
+from rayloader.devices.target import Feed, Target
+from rayloader.tree import Path, map_leaves
+
+
+def to_format(batch: Any, batch_format: str, x64: bool | None = None) -> Any:
+    """`batch` with its arrays in `batch_format`, on the CPU. No accelerator is touched.
+
+    Writable arrays are wrapped without a copy. `x64` is `Target.x64`: it makes JAX in an actor
+    treat 64-bit types as the trainer's does.
+    """
+    if batch_format == "torch":
+        from rayloader.devices.tensors import to_tensors
+
+        return to_tensors(batch)
+    if batch_format == "jax":
+        from rayloader.devices.jax_feed import to_cpu_arrays
+
+        return to_cpu_arrays(batch, x64)
+    return batch
+
+
+def to_numpy(batch: Any) -> Any:
+    """`batch` with NumPy arrays for its JAX arrays and its dense tensors of NumPy's dtypes."""
+    return map_leaves(leaf_to_numpy, batch)
+
+
+def leaf_to_numpy(leaf: Any) -> Any:
+    if type(leaf) is np.ndarray:
+        return leaf
+    # A framework that nobody has imported has made no leaf.
+    if "torch" in sys.modules and isinstance(leaf, sys.modules["torch"].Tensor):
+        from rayloader.devices.tensors import tensor_to_numpy
+
+        return tensor_to_numpy(leaf)
+    if "jax" in sys.modules and isinstance(leaf, sys.modules["jax"].Array):
+        return np.array(leaf)  # a view would be read-only
+    return leaf
+
+
+@dataclass(frozen=True)
+class HostTarget(Target):
+    """NumPy or Arrow batches, as they come but for casts."""
+
+    batch_format: str
+    casts: Casts
+    device: Any = None
+
+    def open(self) -> Feed:
+        return HostFeed(self.casts)
+
+
+class HostFeed(Feed):
+    def __init__(self, casts: Casts) -> None:
+        self._casts = casts
+
+    def stage(self, batch: Any) -> Any:
+        return self._casts.map(cast_leaf, batch) if self._casts else batch
+
+
+def cast_leaf(path: Path, leaf: Any, dtype: str | None) -> Any:
+    """Cast an array or a tensor, which stays what it is."""
+    if dtype is None:
+        return leaf
+    if type(leaf.dtype).__module__ == "torch":
+        from rayloader.devices.tensors import to_tensor
+
+        return to_tensor(path, leaf, dtype)
+    return cast_array(np.asarray(leaf), dtype, path)

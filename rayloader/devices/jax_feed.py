@@ -1,0 +1,191 @@
+"""Batches as JAX arrays, on a device or under a sharding."""
+
+from __future__ import annotations
+
+import functools
+import io
+import pickle
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
+from numpy.typing import NDArray
+
+from rayloader.devices.casts import (
+    INTEGERS,
+    NUMBERS,
+    Casts,
+    cast_array,
+    column_name,
+    dtype_name,
+    warn_of_rounding,
+)
+from rayloader.devices.host import leaf_to_numpy
+from rayloader.devices.target import Feed, Target
+from rayloader.tree import Path
+
+_WITHOUT_X64 = {
+    "int64": "int32",
+    "uint64": "uint32",
+    "float64": "float32",
+    "complex128": "complex64",
+}
+_ENABLE_X64 = 'jax.config.update("jax_enable_x64", True)'
+
+_is_trainer = False  # whether this process has a target, and so may use its accelerators
+
+
+class JaxTarget(Target):
+    batch_format = "jax"
+
+    def __init__(self, device: Any, casts: Casts) -> None:
+        global _is_trainer
+        _is_trainer = True
+        self.x64 = bool(jax.config.jax_enable_x64)
+        if not self.x64 and (wide := casts.results & _WITHOUT_X64.keys()):
+            raise ValueError(
+                f"dtypes casts to {min(wide)}, but JAX's 64-bit types are off. Cast to 32 bits, "
+                f"or call {_ENABLE_X64} first."
+            )
+        if isinstance(device, jax.Device) and device.process_index != jax.process_index():
+            raise ValueError(
+                f"device={device!r} belongs to process {device.process_index}, and this is "
+                f"process {jax.process_index()}. Pass one of jax.local_devices(), or a sharding."
+            )
+        self.device = device
+        self.casts = casts
+
+    def open(self) -> Feed:
+        return JaxFeed(self.device, self.casts)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        stream = io.BytesIO()
+        _DevicePickler(stream).dump(self.device)
+        return _load_target, (stream.getvalue(), self.casts)
+
+
+class _DevicePickler(pickle.Pickler):
+    """JAX's devices do not pickle, so they travel as their platform and id."""
+
+    def persistent_id(self, value: Any) -> Any:
+        return (value.platform, value.id) if isinstance(value, jax.Device) else None
+
+
+class _DeviceUnpickler(pickle.Unpickler):
+    def persistent_load(self, key: Any) -> Any:
+        return {device.id: device for device in jax.devices(key[0])}[key[1]]
+
+
+def _load_target(device: bytes, casts: Casts) -> JaxTarget:
+    return JaxTarget(_DeviceUnpickler(io.BytesIO(device)).load(), casts)
+
+
+class JaxFeed(Feed):
+    """Starts `jax.device_put` ahead of the step. JAX orders the step after the transfer."""
+
+    def __init__(self, placement: Any, casts: Casts) -> None:
+        self._placement = placement
+        self._casts = casts
+        self._spans_processes = (
+            isinstance(placement, Sharding) and not placement.is_fully_addressable
+        )
+        self._first_shapes: dict[Path, tuple[int, ...]] = {}
+
+    def stage(self, batch: Any) -> Any:
+        return self._casts.map(self._put, batch)
+
+    def _put(self, path: Path, leaf: Any, dtype: str | None) -> Any:
+        array = _host_array(leaf)
+        if array is None or (dtype_name(array.dtype) not in NUMBERS and dtype is None):
+            return leaf
+        later = None
+        if dtype is not None:
+            source = dtype_name(array.dtype)
+            keeps_values = dtype not in INTEGERS or np.can_cast(array.dtype, dtype)
+            widens = np.dtype(dtype).itemsize > array.itemsize and source not in _WITHOUT_X64
+            if widens and keeps_values and not self._spans_processes:
+                later = dtype
+            else:
+                array = cast_array(array, dtype, path)
+        result = self._place(path, _fit_to_jax(path, array))
+        return result if later is None else result.astype(later)
+
+    def _place(self, path: Path, array: NDArray[Any]) -> Any:
+        placement = self._placement
+        if isinstance(placement, NamedSharding) and len(placement.spec) > array.ndim:
+            placement = _with_spec(placement, tuple(placement.spec)[: array.ndim])
+        if self._spans_processes:
+            self._check_same_shape(path, array.shape)
+            return jax.make_array_from_process_local_data(placement, array)
+        if isinstance(placement, NamedSharding):
+            placement = _fit_rows(placement, array.shape)
+        return jax.device_put(array, placement)
+
+    def _check_same_shape(self, path: Path, shape: tuple[int, ...]) -> None:
+        # Processes infer the global shape from their own part, and never compare notes.
+        first = self._first_shapes.setdefault(path, shape)
+        if shape != first:
+            raise ValueError(
+                f'column "{column_name(path)}" has shape {shape} after {first}, but a sharding '
+                "over several processes needs one shape in every batch. Pass drop_last=True or "
+                "use loader.stream(), and pad to a fixed length."
+            )
+
+
+def _with_spec(sharding: Any, spec: tuple[Any, ...]) -> Any:
+    return NamedSharding(sharding.mesh, PartitionSpec(*spec), memory_kind=sharding.memory_kind)
+
+
+def _fit_rows(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """The sharding, less its split of the rows if they do not divide among the devices."""
+    axes, *others = tuple(sharding.spec) or (None,)
+    shards = 1
+    for axis in (axes,) if isinstance(axes, str) else axes or ():
+        shards *= sharding.mesh.shape[axis]
+    if shards == 1 or shape[0] % shards == 0:
+        return sharding
+    warnings.warn(
+        f"A batch of {shape[0]} rows does not divide into {shards} shards, so every device gets "
+        f"all of its rows. Use a batch_size that is a multiple of {shards}, and drop_last=True.",
+        stacklevel=1,
+    )
+    return _with_spec(sharding, (None, *others))
+
+
+def _host_array(leaf: Any) -> NDArray[Any] | None:
+    leaf = leaf_to_numpy(leaf)
+    if isinstance(leaf, (np.ndarray, np.generic)):
+        return np.asarray(leaf, leaf.dtype.newbyteorder("=") if not leaf.dtype.isnative else None)
+    if str(getattr(leaf, "dtype", None)) == "torch.bfloat16":
+        widened: NDArray[Any] = leaf.float().numpy(force=True)
+        return widened.astype(jax.numpy.bfloat16)
+    return None
+
+
+def _fit_to_jax(path: Path, array: NDArray[Any]) -> NDArray[Any]:
+    """Narrow a 64-bit array as JAX would, but never so that an integer changes."""
+    source = dtype_name(array.dtype)
+    if source not in _WITHOUT_X64 or jax.config.jax_enable_x64:
+        return array
+    narrow = _WITHOUT_X64[source]
+    if narrow not in INTEGERS:
+        warn_of_rounding(source, narrow, "JAX's 64-bit types are off")
+    advice = f"JAX's 64-bit types are off: call {_ENABLE_X64} first, or leave the column out."
+    return cast_array(array, narrow, path, advice)
+
+
+def to_cpu_arrays(batch: Any, x64: bool | None) -> Any:
+    feed = JaxFeed(_cpu_device(x64), Casts())
+    return feed.stage(batch)
+
+
+@functools.cache
+def _cpu_device(x64: bool | None) -> Any:
+    if not _is_trainer:
+        # Asking for any device starts every backend, and the GPU's would claim its memory.
+        jax.config.update("jax_platforms", "cpu")
+        if x64 is not None:
+            jax.config.update("jax_enable_x64", x64)
+    return jax.local_devices(backend="cpu")[0]

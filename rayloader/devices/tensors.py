@@ -1,0 +1,118 @@
+"""Between NumPy arrays and CPU tensors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from rayloader.devices.casts import INTEGERS, NUMBERS, cast_array, dtype_name
+from rayloader.tree import Path, map_leaves
+
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in NUMBERS}
+
+
+def to_tensors(batch: Any) -> Any:
+    return map_leaves(lambda leaf: to_tensor((), leaf, None), batch)
+
+
+def to_tensor(path: Path, leaf: Any, dtype: str | None) -> Any:
+    """An array of numbers as a tensor, on the same memory where it can be. Other leaves stay."""
+    if dtype in INTEGERS:
+        leaf = cast_to_integers(path, leaf, dtype)
+    if isinstance(leaf, (np.ndarray, np.generic)) and dtype_name(leaf.dtype) in NUMBERS:
+        array = np.asarray(leaf)
+        leaf = wrap(array if array.flags.writeable else array.copy())
+    if dtype is not None and isinstance(leaf, torch.Tensor):
+        return leaf.to(TORCH_DTYPES[dtype])
+    return leaf
+
+
+def cast_to_integers(path: Path, leaf: Any, dtype: str) -> Any:
+    """The checked cast of an array, or of a dense tensor."""
+    if not isinstance(leaf, torch.Tensor):
+        return cast_array(np.asarray(leaf), dtype, path)
+    if not is_dense(leaf):
+        return leaf
+    values = leaf.float() if leaf.dtype is torch.bfloat16 else leaf
+    return cast_array(values.numpy(force=True), dtype, path)
+
+
+def wrap(array: NDArray[Any]) -> torch.Tensor:
+    """A tensor on the array's memory, or on a copy where torch cannot express the layout."""
+    if array.dtype.kind == "V":  # the bfloat16 that JAX adds to NumPy
+        return wrap(array.view(np.int16)).view(torch.bfloat16)
+    try:
+        return torch.from_numpy(array)
+    except ValueError:  # negative or odd strides, or the other byte order
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+
+
+def wrap_for_reading(array: NDArray[Any]) -> torch.Tensor:
+    """`wrap` for an array that will not be written to, so that torch need not warn of that."""
+    if array.flags.writeable:
+        return wrap(array)
+    interface = dict(array.__array_interface__, data=(array.ctypes.data, False))
+    alias = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return wrap(alias.view(array.dtype))
+
+
+def tensor_to_numpy(tensor: torch.Tensor) -> Any:
+    if is_dense(tensor) and tensor.dtype is not torch.bfloat16:
+        return tensor.numpy(force=True)
+    return tensor
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a shape, a dtype and bytes on the host say all there is to say of the tensor."""
+    return (
+        type(tensor) is torch.Tensor
+        and tensor.is_cpu
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and dtype_name(tensor.dtype) in NUMBERS
+    )
+
+
+def moves_itself(value: Any) -> bool:
+    """Whether an object has its own way to a device, as `PackedSequence` has.
+
+    A mapping that has only `to`, such as `BatchEncoding`, just moves its values, and the ring
+    does that better.
+    """
+    kind = type(value)
+    return callable(getattr(kind, "pin_memory", None)) or (
+        callable(getattr(kind, "to", None)) and not isinstance(value, Mapping)
+    )
+
+
+def pin(value: Any) -> Any:
+    """`value` in pinned memory, if it has a way there."""
+    if not callable(getattr(type(value), "pin_memory", None)):
+        return value
+    pinned = value.pin_memory()
+    return value if pinned is None else pinned
+
+
+def move(value: Any, device: torch.device, non_blocking: bool) -> Any:
+    """`value` on the device, if it has a way there."""
+    method = getattr(type(value), "to", None)
+    if not callable(method):
+        return value
+    if non_blocking and (isinstance(value, torch.Tensor) or _takes_non_blocking(method)):
+        moved = value.to(device, non_blocking=True)
+    else:
+        moved = value.to(device)
+    return value if moved is None else moved
+
+
+@functools.lru_cache(maxsize=64)
+def _takes_non_blocking(method: Any) -> bool:
+    parameters = inspect.signature(method).parameters.values()
+    return any(p.name == "non_blocking" or p.kind is p.VAR_KEYWORD for p in parameters)

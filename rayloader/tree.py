@@ -1,0 +1,135 @@
+"""Batches as trees: containers on the inside, arrays and other objects at the leaves."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Path = tuple[Any, ...]
+"""The keys, field names and positions that lead from a batch to one of its leaves."""
+
+_PLAIN = frozenset({str, bytes, int, float, bool, complex, Decimal, type(None)})
+
+
+class Deferred(ABC):
+    """An array whose rows are not gathered yet, so that they can be copied once, to any place."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @abstractmethod
+    def copy_into(self, out: NDArray[Any], start: int, stop: int) -> None:
+        """Fill `out[start:stop]` with those rows.
+
+        `out` is C-contiguous and has this shape and dtype. Several threads may call at once.
+        """
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    """A copy of `batch` with `function(leaf)` in the place of each leaf.
+
+    Mappings, lists, tuples, named tuples and dataclasses keep their types. Plain Python values
+    (strings, bytes, numbers, `None`) are kept without a call; any other object is a leaf.
+    """
+    if type(batch) is dict:
+        return {
+            key: function(value) if type(value) is np.ndarray else map_leaves(function, value)
+            for key, value in batch.items()
+        }
+    return map_with_paths(lambda _, leaf: function(leaf), batch)
+
+
+def map_with_paths(
+    function: Callable[[Path, Any], Any],
+    batch: Any,
+    is_leaf: Callable[[Any], bool] | None = None,
+    path: Path = (),
+) -> Any:
+    """`map_leaves` with `function(path, leaf)`.
+
+    `is_leaf` is asked about containers other than plain dicts, lists and tuples, and keeps whole
+    those that it accepts.
+    """
+    kind = type(batch)
+    if kind in _PLAIN:
+        return batch
+    rebuild = _rebuilder(kind)  # type: ignore[arg-type]
+    if rebuild is None or (is_leaf and kind not in (dict, list, tuple) and is_leaf(batch)):
+        return function(path, batch)
+    if kind is list and _PLAIN.issuperset(map(type, batch)):
+        return batch.copy()
+
+    children: Iterable[tuple[Any, Any]]
+    if rebuild is _sequence:
+        children = enumerate(batch)
+    elif rebuild is _dataclass:
+        names = (field.name for field in dataclasses.fields(batch))
+        children = ((name, getattr(batch, name)) for name in names if hasattr(batch, name))
+    else:
+        children = batch.items()
+    mapped = {
+        key: function((*path, key), child)
+        if type(child) is np.ndarray
+        else map_with_paths(function, child, is_leaf, (*path, key))
+        for key, child in children
+    }
+    return mapped if kind is dict else rebuild(batch, mapped)
+
+
+def is_container(value: Any) -> bool:
+    """Whether `map_leaves` looks inside `value`."""
+    return _rebuilder(type(value)) is not None  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=256)
+def _rebuilder(kind: type) -> Callable[[Any, dict[Any, Any]], Any] | None:
+    if issubclass(kind, Deferred):
+        return None
+    if issubclass(kind, Mapping):
+        return _mapping
+    if issubclass(kind, (list, tuple)):
+        return _sequence
+    return _dataclass if dataclasses.is_dataclass(kind) else None
+
+
+def _mapping(original: Any, children: dict[Any, Any]) -> Any:
+    if not isinstance(original, MutableMapping):
+        try:
+            return type(original)(children)
+        except TypeError:
+            return children
+    # A copy keeps what the constructor would need: a default factory, a tokenizer's encodings.
+    clone = copy.copy(original)
+    attributes = getattr(clone, "__dict__", {})
+    for name, value in list(attributes.items()):
+        if isinstance(value, dict):  # a wrapper's own store must not stay shared
+            attributes[name] = clone if value is original else copy.copy(value)
+    for key, child in children.items():
+        clone[key] = child
+    return clone
+
+
+def _sequence(original: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(original, list):
+        clone = copy.copy(original)
+        clone[:] = children.values()
+        return clone
+    if hasattr(original, "_make"):
+        return original._make(children.values())
+    return type(original)(children.values())
+
+
+def _dataclass(original: Any, children: dict[Any, Any]) -> Any:
+    # Not `dataclasses.replace`: it runs `__post_init__` again, and refuses `init=False` fields.
+    clone = copy.copy(original)
+    for name, child in children.items():
+        object.__setattr__(clone, name, child)
+    return clone
