@@ -3,34 +3,98 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rayloader.order import Indices, boundaries, grouped, run_of
+
+Pick: TypeAlias = tuple[pa.RecordBatch, Indices, Indices]
+"""A batch, some rows of it, and their places in the result."""
 
 
 def take(table: pa.Table, rows: Indices) -> pa.Table:
     """A copy of these rows, in this order."""
     if not len(rows):
         return table.schema.empty_table()
+    plain = recast(table, takeable(table.schema))
+    return recast(take_across(picks(plain, rows, np.arange(len(rows)))), table.schema)
+
+
+def picks(table: pa.Table, rows: Indices, places: Indices) -> list[Pick]:
+    """Say for each chunk of `table` which of `rows` it holds."""
     batches = table.to_batches()
+    if len(batches) == 1:
+        return [(batches[0], rows, places)]
     bounds = boundaries([len(batch) for batch in batches])
-    which = run_of(bounds, rows)
-    return take_across([(batches[i], rows[at] - bounds[i], at) for i, at in grouped(which)])
+    chunks = grouped(run_of(bounds, rows))
+    return [(batches[i], rows[at] - bounds[i], places[at]) for i, at in chunks]
 
 
-def take_across(parts: Sequence[tuple[pa.RecordBatch, Indices, Indices]]) -> pa.Table:
-    """One table from `(batch, rows of it, their places in the result)` triples."""
-    taken = [batch.take(rows) for batch, rows, _ in parts]
-    if len(taken) == 1:
-        return pa.Table.from_batches(taken)
-    arrival = np.argsort(np.concatenate([places for _, _, places in parts]))
+def take_across(parts: Sequence[Pick]) -> pa.Table:
+    """One table from rows of several batches that share a `takeable` schema."""
     try:
+        taken = [batch.take(rows) for batch, rows, _ in parts]
+        if len(taken) == 1:
+            return pa.Table.from_batches(taken)
+        arrival = np.argsort(np.concatenate([places for _, _, places in parts]))
         return pa.Table.from_batches([pa.concat_batches(taken).take(arrival)])
     except (pa.ArrowInvalid, pa.ArrowCapacityError, pa.ArrowNotImplementedError):
         # No one array can hold them: over 2 GB of binary, or dictionaries that cannot be joined.
-        bounds = boundaries([len(batch) for batch in taken])
-        which = run_of(bounds, arrival)
-        singles = zip(which.tolist(), (arrival - bounds[which]).tolist(), strict=True)
-        return pa.Table.from_batches([taken[i].slice(row, 1) for i, row in singles])
+        singles = {
+            place: batch.take([row])
+            for batch, rows, places in parts
+            for row, place in zip(rows.tolist(), places.tolist(), strict=True)
+        }
+        return pa.Table.from_batches([singles[place] for place in sorted(singles)])
+
+
+def takeable(schema: pa.Schema) -> pa.Schema:
+    """`schema` without the view and run-end types, which pyarrow cannot take rows from."""
+    return pa.schema([_takeable_field(field) for field in schema], schema.metadata)
+
+
+def recast(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The columns that `schema` names, in its types. Copies only those whose type differs."""
+    if table.schema.equals(schema):
+        return table
+    columns = []
+    for field in schema:
+        column = table[field.name]
+        if column.type != field.type:
+            if pa.types.is_run_end_encoded(column.type):
+                column = pc.run_end_decode(column)
+            if pa.types.is_run_end_encoded(field.type):
+                values = column.cast(field.type.value_type)
+                column = pc.run_end_encode(values, run_end_type=field.type.run_end_type)
+            column = column.cast(field.type)
+        columns.append(column)
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _takeable_field(field: pa.Field) -> pa.Field:
+    return field.with_type(_takeable_type(field.type))
+
+
+def _takeable_type(kind: pa.DataType) -> pa.DataType:
+    types = pa.types
+    if types.is_string_view(kind):
+        return pa.large_string()
+    if types.is_binary_view(kind):
+        return pa.large_binary()
+    if types.is_run_end_encoded(kind):
+        return _takeable_type(kind.value_type)
+    if types.is_struct(kind):
+        return pa.struct([_takeable_field(field) for field in kind])
+    if types.is_map(kind):
+        key, item = _takeable_field(kind.key_field), _takeable_field(kind.item_field)
+        return pa.map_(key, item, kind.keys_sorted)
+    if types.is_list(kind):
+        return pa.list_(_takeable_field(kind.value_field))
+    if types.is_large_list(kind):
+        return pa.large_list(_takeable_field(kind.value_field))
+    if types.is_fixed_size_list(kind):
+        return pa.list_(_takeable_field(kind.value_field), kind.list_size)
+    return kind

@@ -1,0 +1,172 @@
+"""The global order of one source's rows.
+
+Places in the order are counted in *ticks*, across epochs: `tick = epoch * size + position`.
+A tick maps to a *slot*, the number of a row in storage order.
+
+Shuffled data above one window is read in groups (row groups). Each epoch the groups are permuted
+and laid end to end; that line is cut at exact row counts into *lanes*, each lane into *windows*,
+and rows are permuted within a window. The order takes from the lanes in turn.
+
+A stored format: saved states resume these very orders.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TypeAlias
+
+import numpy as np
+
+from rayloader.order import Indices, boundaries, grouped, run_of
+from rayloader.order.permutation import key, permutation, permute
+
+Window: TypeAlias = tuple[int, int]
+"""`(track, serial)`. A track is a lane of a source; it passes through its windows one by one."""
+
+
+class Order(ABC):
+    """A pure function from ticks to slots, which can also say what must be in memory for them."""
+
+    size: int
+    """Rows in an epoch."""
+    lanes: int
+    """Lanes in use: 1 unless some data is shuffled in windows."""
+
+    @abstractmethod
+    def slots(self, ticks: Indices) -> Indices: ...
+
+    @abstractmethod
+    def windows(self, ticks: Indices) -> tuple[Indices, Indices]:
+        """The track and the serial of each tick's window."""
+
+    @abstractmethod
+    def spans(self, window: Window) -> tuple[Indices, Indices]:
+        """The starts and stops of the ranges of slots that make up `window`."""
+
+    @abstractmethod
+    def ends_epoch(self, window: Window) -> bool:
+        """Whether the track's next window belongs to the next epoch."""
+
+    @abstractmethod
+    def moves_on(self, track: int) -> bool:
+        """Whether the track's windows differ, rather than each being the whole source."""
+
+    def lane_keys(self, ticks: Indices) -> Indices | None:
+        """What sorts these ticks by lane. None stands for `ticks % lanes`."""
+        return None
+
+
+class SourceOrder(Order):
+    """Dataset order if `seed` is None; else an exact shuffle, or a windowed one above a window."""
+
+    def __init__(
+        self, groups: Indices, seed: int | None, window_rows: int | None = None, lanes: int = 1
+    ) -> None:
+        self.size = int(groups[-1])
+        self._seed = seed
+        self._groups = groups
+        self._lines: dict[int, tuple[Indices, Indices]] = {}
+        rows = window_rows or max(1, self.size)
+        self.windowed = seed is not None and self.size > rows
+        self.lanes = min(lanes, self.size) if self.windowed else 1
+        if seed is None:  # windows only pace the reading ahead
+            rows = max(1, rows // 4)
+        self._lane_bounds = boundaries((self.size - np.arange(self.lanes) - 1) // self.lanes + 1)
+        self._per_lane = max(1, -(-int(self._lane_bounds[1]) // rows))
+
+    def slots(self, ticks: Indices) -> Indices:
+        if self._seed is None:
+            return ticks % self.size
+        if not self.windowed:
+            epoch = int(ticks.min()) // self.size
+            positions = ticks - epoch * self.size
+            if positions.max() < self.size:
+                return permute(positions, self.size, key(self._seed, "rows", epoch))
+            epochs = grouped(ticks // self.size)
+            slots = np.empty_like(ticks)
+            for _, at in epochs:
+                slots[at] = self.slots(ticks[at])
+            return slots
+        lanes, serials, depths = self._place(ticks)
+        slots = np.empty_like(ticks)
+        for number, at in grouped(serials * self.lanes + lanes):
+            serial, lane = divmod(number, self.lanes)
+            start, stop = self._stretch((lane, serial))
+            within = depths[at] - (start - self._lane_bounds[lane])
+            on_line = start + permute(within, stop - start, key(self._seed, "window", lane, serial))
+            bounds, shifts = self._line(serial // self._per_lane)
+            first, last = run_of(bounds, np.array([start, stop - 1]))
+            slots[at] = on_line + shifts[first + run_of(bounds[first : last + 1], on_line)]
+        return slots
+
+    def windows(self, ticks: Indices) -> tuple[Indices, Indices]:
+        return self._place(ticks)[:2]
+
+    def spans(self, window: Window) -> tuple[Indices, Indices]:
+        start, stop = self._stretch(window)
+        if start == stop:
+            return np.empty(0, np.int64), np.empty(0, np.int64)
+        if not self.windowed:
+            return np.array([start]), np.array([stop])
+        bounds, shifts = self._line(window[1] // self._per_lane)
+        first, last = run_of(bounds, np.array([start, stop - 1]))
+        cuts = np.clip(bounds[first : last + 2], start, stop)
+        return cuts[:-1] + shifts[first : last + 1], cuts[1:] + shifts[first : last + 1]
+
+    def ends_epoch(self, window: Window) -> bool:
+        return (window[1] + 1) % self._per_lane == 0
+
+    def moves_on(self, track: int) -> bool:
+        return self.windowed or self._per_lane > 1
+
+    def _place(self, ticks: Indices) -> tuple[Indices, Indices, Indices]:
+        """Each tick's lane, its window's serial, and how many rows into the lane it is."""
+        epochs = ticks // self.size
+        positions = ticks - epochs * self.size
+        depths = positions // self.lanes
+        lanes = positions - depths * self.lanes
+        # All lanes turn to their next window at the same depth; the first windows get the odd rows.
+        short, longer = divmod(int(self._lane_bounds[1]), self._per_lane)
+        numbers = np.maximum(depths // (short + 1), (depths - longer) // max(1, short))
+        return lanes, epochs * self._per_lane + numbers, depths
+
+    def _stretch(self, window: Window) -> tuple[int, int]:
+        """Where the window starts and stops on the epoch's line of groups."""
+        lane, number = window[0], window[1] % self._per_lane
+        short, longer = divmod(int(self._lane_bounds[1]), self._per_lane)
+        first, end = self._lane_bounds[lane : lane + 2].tolist()
+        start, stop = (first + n * short + min(n, longer) for n in (number, number + 1))
+        return min(start, end), min(stop, end)
+
+    def _line(self, epoch: int) -> tuple[Indices, Indices]:
+        """The permuted groups' boundaries on the line, and what takes each back to its slots."""
+        line = self._lines.get(epoch)
+        if line is None:
+            assert self._seed is not None
+            drawn = permutation(len(self._groups) - 1, key(self._seed, "groups", epoch))
+            bounds = boundaries(np.diff(self._groups)[drawn])
+            line = bounds, self._groups[drawn] - bounds[:-1]
+            near = {e: kept for e, kept in self._lines.items() if abs(e - epoch) == 1}
+            self._lines = {**near, epoch: line}
+        return line
+
+
+def regroup(groups: Indices, window_rows: int | None, seekable: bool) -> Indices:
+    """The groups that the order moves: tiny ones joined, and large ones cut where that is free."""
+    size = int(groups[-1])
+    scale = min(size, window_rows or size)
+    least = scale // 256
+    if least > 1:
+        _, firsts = np.unique(groups[:-1] // least, return_index=True)
+        groups = np.append(groups[firsts], size)
+    return cut_up(groups, max(1, scale // 64)) if seekable and scale < size else groups
+
+
+def cut_up(groups: Indices, most: int) -> Indices:
+    """`groups` with every one that is longer than `most` rows cut into nearly equal pieces."""
+    sizes = np.diff(groups)
+    counts = -(-sizes // most)
+    owner = np.repeat(np.arange(len(sizes)), counts)
+    number = np.arange(len(owner)) - boundaries(counts)[owner]
+    short, longer = np.divmod(sizes[owner], counts[owner])
+    return np.append(groups[owner] + number * short + np.minimum(number, longer), groups[-1])

@@ -1,0 +1,79 @@
+"""Helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+def keep_to_this_machine():
+    """No cluster of the developer's, no usage reports, no metadata look-ups, no model hub."""
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+        AWS_EC2_METADATA_DISABLED="true",
+        HF_HUB_OFFLINE="1",
+        HF_DATASETS_OFFLINE="1",
+    )
+
+
+def write_ids(folder, sizes, group=None, **columns):
+    """Parquet files of these sizes with a running `id`, and columns made from the ids."""
+    folder.mkdir(parents=True, exist_ok=True)
+    start = 0
+    for number, size in enumerate(sizes):
+        numbers = np.arange(start, start + size)
+        table = pa.table({"id": numbers, **{name: make(numbers) for name, make in columns.items()}})
+        pq.write_table(table, folder / f"part-{number:03}.parquet", row_group_size=group)
+        start += size
+    return folder
+
+
+def ids(batches):
+    """The `id` column of each batch, as lists."""
+    return [np.asarray(batch["id"]).tolist() for batch in batches]
+
+
+def flat(lists):
+    return [item for inner in lists for item in inner]
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+
+
+def start_script(folder, code, **env):
+    """Start `code` as a user's script in `folder`."""
+    script = folder / "script.py"
+    script.write_text(textwrap.dedent(code))
+    return subprocess.Popen(
+        [sys.executable, script],
+        cwd=folder,
+        env={**os.environ, "PYTHONPATH": str(ROOT), **env},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def run_script(folder, code, **env):
+    """Run `code` to a successful end, and return what it printed to stdout and stderr."""
+    process = start_script(folder, code, **env)
+    try:
+        out, err = process.communicate(timeout=200)
+    finally:
+        process.kill()
+    assert process.returncode == 0, err
+    return out, err
