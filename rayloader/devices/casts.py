@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rayloader.errors import DataError
+from rayloader.errors import DataError, RayLoaderWarning
 from rayloader.tree import Path, map_with_paths
 
 INTEGERS = frozenset(
@@ -138,11 +138,24 @@ def cast_array(
     return result
 
 
+def widens(source: str, wanted: str) -> bool:
+    """Whether a cast adds bytes and needs no check, and so is better made after the transfer."""
+    if source not in NUMBERS or item_size(wanted) <= item_size(source):
+        return False
+    return wanted not in INTEGERS or (source in INTEGERS and np.can_cast(source, wanted))
+
+
+@functools.cache
+def item_size(dtype: str) -> int:
+    return 2 if dtype == "bfloat16" else np.dtype(dtype).itemsize
+
+
 def warn_of_rounding(source: str, result: str, reason: str) -> None:
     """Say that floats lose precision without the user having asked."""
     warnings.warn(
         f"{reason}, so {source} columns are rounded to {result}. "
         f'Pass dtypes={{"{source}": "{result}"}} to accept that.',
+        RayLoaderWarning,
         stacklevel=1,
     )
 

@@ -21,9 +21,11 @@ from rayloader.devices.casts import (
     column_name,
     dtype_name,
     warn_of_rounding,
+    widens,
 )
 from rayloader.devices.host import leaf_to_numpy
 from rayloader.devices.target import Feed, Target
+from rayloader.errors import RayLoaderWarning
 from rayloader.tree import Path
 
 _WITHOUT_X64 = {
@@ -103,9 +105,8 @@ class JaxFeed(Feed):
         later = None
         if dtype is not None:
             source = dtype_name(array.dtype)
-            keeps_values = dtype not in INTEGERS or np.can_cast(array.dtype, dtype)
-            widens = np.dtype(dtype).itemsize > array.itemsize and source not in _WITHOUT_X64
-            if widens and keeps_values and not self._spans_processes:
+            # A cast on a global array is a computation, which every process must start in turn.
+            if widens(source, dtype) and not self._spans_processes:
                 later = dtype
             else:
                 array = cast_array(array, dtype, path)
@@ -149,6 +150,7 @@ def _fit_rows(sharding: Any, shape: tuple[int, ...]) -> Any:
     warnings.warn(
         f"A batch of {shape[0]} rows does not divide into {shards} shards, so every device gets "
         f"all of its rows. Use a batch_size that is a multiple of {shards}, and drop_last=True.",
+        RayLoaderWarning,
         stacklevel=1,
     )
     return _with_spec(sharding, (None, *others))

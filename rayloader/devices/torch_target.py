@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from rayloader.devices.casts import Casts, dtype_name, warn_of_rounding
+from rayloader.devices.cuda import CudaTarget
 from rayloader.devices.host import cast_leaf
 from rayloader.devices.target import Feed, Target
 from rayloader.devices.tensors import move, moves_itself, pin, to_tensor
@@ -21,6 +22,8 @@ _MPS_LACKS = {"float64": "float32", "complex128": "complex64"}
 
 def open_torch_target(device: Any, batch_format: str, casts: Casts, pin_memory: bool) -> Target:
     resolved = None if device is None else resolve_device(device)
+    if resolved is not None and resolved.type == "cuda":
+        return CudaTarget(casts, resolved)
     if resolved is not None and resolved.type == "mps" and casts.results & _MPS_LACKS.keys():
         raise ValueError('dtypes casts to a 64-bit float, which "mps" lacks. Use "float32".')
     on_host = resolved is None or resolved.type == "cpu"
@@ -89,8 +92,8 @@ def _local_rank() -> int:
 class TorchTarget(Target):
     batch_format: str
     casts: Casts
-    device: torch.device | None
-    pin_for: torch.device | None
+    device: torch.device | None = None
+    pin_for: torch.device | None = None
     """The GPU in whose context host tensors are pinned, if they are."""
 
     def open(self) -> Feed:

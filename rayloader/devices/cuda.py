@@ -1,0 +1,168 @@
+"""The CUDA path: one copy into a pinned buffer, then one transfer on a side stream."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from rayloader.devices.casts import Casts
+from rayloader.devices.packing import Layout, Packer
+from rayloader.devices.ring import Event, Link, PinnedRing, RunAheadLimit
+from rayloader.devices.target import Feed, Target
+from rayloader.devices.tensors import TORCH_DTYPES, move, moves_itself, pin, to_tensors
+from rayloader.tree import Deferred, Path, map_with_paths
+
+_PACKED = object()
+
+
+@dataclass(frozen=True)
+class CudaTarget(Target):
+    casts: Casts
+    device: Any = None
+
+    batch_format = "torch"
+    borrows = True
+
+    def open(self) -> Feed:
+        return StreamedFeed(CudaLink(self.device), self.device, self.casts)
+
+
+class CudaLink:
+    """`Link` over torch.cuda."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = _side_stream(device)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        # The current device is per thread. Without this one, pinning memory or leaving the
+        # stream's block would create a context on GPU 0 in every rank.
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield
+
+    def pin(self, size: int) -> torch.Tensor:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def upload(self, pinned: torch.Tensor) -> torch.Tensor:
+        return pinned.to(self._device, non_blocking=True)
+
+    def cast(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(dtype)
+
+    def record(self) -> Event:
+        return _record(self._stream)
+
+    def hand_over(self, ready: Any, memory: Sequence[torch.Tensor]) -> None:
+        stream = torch.cuda.current_stream(self._device)
+        ready.wait(stream)
+        for tensor in memory:
+            # It was allocated on the side stream, which would otherwise reuse it once dropped.
+            tensor.record_stream(stream)
+
+    def mark(self) -> Event:
+        return _record(torch.cuda.current_stream(self._device))
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    # One for the process: torch caches device memory by stream, so a new stream for each epoch
+    # would strand the last one's. High priority lets a cast overtake the step's queued kernels.
+    return torch.cuda.Stream(device, priority=-1)  # type: ignore[no-untyped-call]
+
+
+def _record(stream: Any) -> Event:
+    event: Any = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]  # waits asleep
+    event.record(stream)
+    return event  # type: ignore[no-any-return]
+
+
+class _Staged(NamedTuple):
+    batch: Any
+    ready: Event
+    memory: list[torch.Tensor]
+    size: int
+    has_own_movers: bool
+
+
+class StreamedFeed(Feed):
+    """Sends all of a batch's arrays in one transfer, and delivers them as views of it."""
+
+    def __init__(self, link: Link, device: torch.device, casts: Casts) -> None:
+        self._link = link
+        self._device = device
+        self._casts = casts
+        self._ring = PinnedRing(link)
+        self._limit = RunAheadLimit(link)
+        self._packer = Packer()
+        self._staging = threading.Lock()
+
+    def stage(self, batch: Any) -> _Staged:
+        self._limit.wait()
+        layout = Layout()
+        leaves: list[Any] = []
+
+        def sort(path: Path, leaf: Any, dtype: str | None) -> Any:
+            leaves.append(_PACKED if layout.add(path, leaf, dtype) else _keep_on_host(leaf))
+            return leaf
+
+        with self._staging, self._link.side_stream():
+            self._casts.map(sort, batch, moves_itself)
+            with self._ring.lend(layout.size) as pinned:
+                self._packer.pack(layout, pinned.numpy())
+                memory = [self._link.upload(pinned)]
+                views = iter(self._views(layout, memory))
+            ready = self._ring.last_copied
+
+        own_movers = any(leaf is not _PACKED and moves_itself(leaf) for leaf in leaves)
+        placed = (next(views) if leaf is _PACKED else leaf for leaf in leaves)
+        batch = map_with_paths(lambda _, __: next(placed), batch, moves_itself)
+        return _Staged(batch, ready, memory, sum(tensor.nbytes for tensor in memory), own_movers)
+
+    def deliver(self, staged: _Staged) -> Any:
+        self._link.hand_over(staged.ready, staged.memory)
+        self._limit.delivered(staged.size)
+        if not staged.has_own_movers:
+            return staged.batch
+        # What such an object allocates is hidden from `hand_over`, so it moves on this stream.
+        return map_with_paths(
+            lambda _, leaf: move(leaf, self._device, non_blocking=True), staged.batch, moves_itself
+        )
+
+    def close(self) -> None:
+        with self._staging:
+            self._packer.close()
+            self._ring.close()
+
+    def _views(self, layout: Layout, memory: list[torch.Tensor]) -> list[torch.Tensor]:
+        """The columns on the device. Those that are widened there are added to `memory`."""
+        dtypes = {column.sent_dtype for column in layout.columns}
+        typed = {dtype: memory[0].view(TORCH_DTYPES[dtype]) for dtype in dtypes}
+        views = []
+        for column in layout.columns:
+            view = column.view(typed[column.sent_dtype])
+            if column.final_dtype != column.sent_dtype:
+                view = self._link.cast(view, TORCH_DTYPES[column.final_dtype])
+                memory.append(view)
+            views.append(view)
+        return views
+
+
+def _keep_on_host(leaf: Any) -> Any:
+    """A leaf that does not fit the buffer, freed of the memory that it was lent on."""
+    if isinstance(leaf, Deferred):
+        gathered = np.empty(leaf.shape, leaf.dtype)
+        leaf.copy_into(gathered, 0, len(gathered))
+        return gathered
+    if isinstance(leaf, torch.Tensor):
+        return leaf.clone()
+    leaf = copy.deepcopy(leaf)
+    return pin(to_tensors(leaf)) if moves_itself(leaf) else leaf
