@@ -7,22 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from rayloader.datasets.arrow_types import is_list
 from rayloader.datasets.dataset import check_columns
 from rayloader.errors import BadValueError, DataError
 
 _LONGEST = 2**31 - 1
-
-
-def is_list(kind: pa.DataType) -> bool:
-    """Whether `kind` is any of Arrow's five layouts of a list."""
-    return isinstance(
-        kind,
-        pa.ListType
-        | pa.LargeListType
-        | pa.FixedSizeListType
-        | pa.ListViewType
-        | pa.LargeListViewType,
-    ) and not pa.types.is_map(kind)
 
 
 def check_lengths_column(schema: pa.Schema, column: str) -> None:
