@@ -1,0 +1,22 @@
+"""A count of the stored bytes that each thread has read."""
+
+from __future__ import annotations
+
+import threading
+
+
+class _Meter(threading.local):
+    total = 0
+
+
+_meter = _Meter()
+
+
+def stored_bytes_read() -> int:
+    """The calling thread's running total, estimated from footers. Take it before and after."""
+    return _meter.total
+
+
+def count(nbytes: float) -> None:
+    """Add to the calling thread's total."""
+    _meter.total += int(nbytes)

@@ -1,0 +1,125 @@
+"""One schema for files that differ, where no value is lost by it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from rayloader.errors import DataError
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_SIGNIFICAND_BITS = {16: 11, 32: 24, 64: 53}
+_UNVIEWED = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+
+
+class _Clash(Exception):
+    """No type holds the values of both."""
+
+
+def promote(versions: Sequence[tuple[str, pa.Field]]) -> pa.Field:
+    """The field that holds every `(file name, its version of the field)`; or a `DataError`."""
+    result = versions[0][1]
+    for i, (file, field) in enumerate(versions):
+        merged = _try_merge(result, field)
+        if merged is None:
+            other, known = next(
+                (version for version in versions[:i] if _try_merge(version[1], field) is None),
+                versions[0],
+            )
+            raise DataError(
+                f'column "{field.name}" is {known.type} in {other} and {field.type} in {file}, '
+                "and no one type holds both without loss. Rewrite one of the files with the "
+                "other's type, or leave the column out with columns=[...]."
+            )
+        result = merged
+    return result
+
+
+def plain(field: pa.Field) -> pa.Field:
+    """`field` without metadata or Hugging Face's extension types, which need `datasets` loaded."""
+    return pa.field(field.name, _plain_type(field.type), field.nullable)
+
+
+def conform(column: Any, type: pa.DataType) -> Any:
+    """A chunked array as the `type` that its own was promoted to."""
+    if column.type == type:
+        return column
+    return pa.chunked_array([_cast(chunk, type) for chunk in column.chunks], type)
+
+
+def _cast(array: Any, type: pa.DataType) -> Any:
+    if pa.types.is_null(array.type):
+        return pa.nulls(len(array), type)
+    if _plain_type(array.type) == type:
+        return array.view(type)
+    if pa.types.is_dictionary(array.type) and not pa.types.is_dictionary(type):
+        return array.dictionary.cast(type).take(array.indices)
+    return array.cast(type)
+
+
+def _plain_type(type: pa.DataType) -> pa.DataType:
+    if isinstance(type, pa.BaseExtensionType) and type.extension_name.startswith("datasets."):
+        return _plain_type(type.storage_type)
+    if isinstance(type, _LISTS) and not isinstance(type, pa.MapType):
+        return _list_like(type)(plain(type.value_field))
+    if pa.types.is_struct(type):
+        return pa.struct(map(plain, type))
+    return type
+
+
+def _list_like(type: pa.DataType) -> Callable[[pa.Field], pa.DataType]:
+    if pa.types.is_fixed_size_list(type):
+        return lambda item: pa.list_(item, type.list_size)
+    return lambda item: pa.large_list(item) if pa.types.is_large_list(type) else pa.list_(item)
+
+
+def _try_merge(a: pa.Field, b: pa.Field) -> pa.Field | None:
+    try:
+        merged = _merge_fields(a, b)
+        for field in (a, b):
+            if field.type != merged.type:
+                _cast(pa.nulls(0, field.type), merged.type)
+    except (_Clash, pa.ArrowException):
+        return None
+    return merged
+
+
+def _merge_fields(a: pa.Field, b: pa.Field) -> pa.Field:
+    return pa.field(a.name, _merge(a.type, b.type), a.nullable or b.nullable)
+
+
+def _merge(a: pa.DataType, b: pa.DataType) -> pa.DataType:
+    if a == b or pa.types.is_null(b):
+        return a
+    if pa.types.is_null(a):
+        return b
+    if pa.types.is_dictionary(a) or pa.types.is_dictionary(b):
+        return _merge(*(t.value_type if pa.types.is_dictionary(t) else t for t in (a, b)))
+    if pa.types.is_struct(a) and pa.types.is_struct(b):
+        if sorted(a.names) != sorted(b.names):
+            raise _Clash
+        return pa.struct([_merge_fields(field, b.field(field.name)) for field in a])
+    if pa.types.is_map(a) and pa.types.is_map(b):
+        return pa.map_(_merge(a.key_type, b.key_type), _merge(a.item_type, b.item_type))
+    if isinstance(a, _LISTS) and isinstance(b, _LISTS):
+        item = _merge_fields(a.value_field, b.value_field)
+        if a.id == b.id and getattr(a, "list_size", 0) == getattr(b, "list_size", 0):
+            return _list_like(a)(item)
+        large = pa.types.is_large_list(a) or pa.types.is_large_list(b)
+        return pa.large_list(item) if large else pa.list_(item)
+    schemas = [pa.schema([("", _UNVIEWED.get(t, t))]) for t in (a, b)]
+    merged = pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+    if _loses(a, merged) or _loses(b, merged):
+        raise _Clash
+    return merged
+
+
+def _loses(narrow: pa.DataType, wide: pa.DataType) -> bool:
+    """Whether pyarrow's choice of `wide` cannot hold every value of `narrow`."""
+    if pa.types.is_integer(narrow) and pa.types.is_floating(wide):
+        return bool(narrow.bit_width > _SIGNIFICAND_BITS[wide.bit_width])
+    if pa.types.is_unsigned_integer(narrow) and pa.types.is_signed_integer(wide):
+        return bool(narrow.bit_width >= wide.bit_width)
+    return bool(pa.types.is_decimal(narrow) and pa.types.is_floating(wide))
