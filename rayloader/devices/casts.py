@@ -15,13 +15,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rayloader.errors import DataError, RayLoaderWarning
-from rayloader.tree import Path, map_with_paths
+from rayloader.tree import Path, is_container, map_with_paths
 
 INTEGERS = frozenset(
     {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 )
 NUMBERS = INTEGERS | {"bfloat16", "float16", "float32", "float64", "complex64", "complex128"}
 _SOURCES = NUMBERS | {"datetime64", "timedelta64"}
+
+Convert = Callable[[Path, Any, str | None], Any]
 
 
 @functools.lru_cache(maxsize=256)
@@ -82,32 +84,39 @@ class Casts:
 
     def map(
         self,
-        function: Callable[[Path, Any, str | None], Any],
+        function: Convert,
         batch: Any,
         is_leaf: Callable[[Any], bool] | None = None,
+        inside: Convert | None = None,
     ) -> Any:
-        """Map `function(path, leaf, dtype)` over a batch; `dtype` is `None` where none is asked."""
+        """Map `function(path, leaf, dtype)` over a batch; `dtype` is `None` where none is asked.
+
+        The casts within a container that `is_leaf` keeps whole are first made by `inside`.
+        """
         if not self:
             return map_with_paths(lambda path, leaf: function(path, leaf, None), batch, is_leaf)
         unused = set(self.by_column)
         castable: list[Path] = []
 
-        def visit(path: Path, leaf: Any) -> Any:
+        def visit(convert: Convert, path: Path, leaf: Any) -> Any:
+            if inside is not None and is_container(leaf):
+                leaf = map_with_paths(functools.partial(visit, inside), leaf, None, path)
+                return convert(path, leaf, None)
             source = _source_dtype(leaf)
             if source not in _SOURCES:
-                return function(path, leaf, None)
+                return convert(path, leaf, None)
             castable.append(path)
             wanted = self.by_dtype.get(source)
-            for depth in range(1, len(path) + 1):  # the longest name wins
+            for depth in range(1, len(path) + 1) if self.by_column else ():
                 name = column_name(path[:depth])
-                if name in self.by_column:
+                if name in self.by_column:  # the longest name wins
                     wanted = self.by_column[name]
                     unused.discard(name)
             if wanted is not None:
                 _check_kinds(path, source, wanted)
-            return function(path, leaf, wanted)
+            return convert(path, leaf, wanted)
 
-        result = map_with_paths(visit, batch, is_leaf)
+        result = map_with_paths(functools.partial(visit, function), batch, is_leaf)
         if unused:
             raise ValueError(
                 f"dtypes names {sorted(unused)}, but the batch's arrays of numbers and times are "

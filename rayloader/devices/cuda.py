@@ -17,7 +17,7 @@ from rayloader.devices.casts import Casts
 from rayloader.devices.packing import Layout, Packer
 from rayloader.devices.ring import Event, Link, PinnedRing, RunAheadLimit
 from rayloader.devices.target import Feed, Target
-from rayloader.devices.tensors import TORCH_DTYPES, move, moves_itself, pin, to_tensors
+from rayloader.devices.tensors import TORCH_DTYPES, move, moves_itself, pin, to_tensor, to_tensors
 from rayloader.tree import Deferred, Path, map_with_paths
 
 _PACKED = object()
@@ -111,11 +111,12 @@ class StreamedFeed(Feed):
         leaves: list[Any] = []
 
         def sort(path: Path, leaf: Any, dtype: str | None) -> Any:
-            leaves.append(_PACKED if layout.add(path, leaf, dtype) else _keep_on_host(leaf))
+            packed = layout.add(path, leaf, dtype)
+            leaves.append(_PACKED if packed else _keep_on_host(path, leaf, dtype))
             return leaf
 
         with self._staging, self._link.side_stream():
-            self._casts.map(sort, batch, moves_itself)
+            self._casts.map(sort, batch, moves_itself, inside=to_tensor)
             with self._ring.lend(layout.size) as pinned:
                 self._packer.pack(layout, pinned.numpy())
                 memory = [self._link.upload(pinned)]
@@ -156,13 +157,13 @@ class StreamedFeed(Feed):
         return views
 
 
-def _keep_on_host(leaf: Any) -> Any:
+def _keep_on_host(path: Path, leaf: Any, dtype: str | None) -> Any:
     """A leaf that does not fit the buffer, freed of the memory that it was lent on."""
     if isinstance(leaf, Deferred):
         gathered = np.empty(leaf.shape, leaf.dtype)
         leaf.copy_into(gathered, 0, len(gathered))
         return gathered
     if isinstance(leaf, torch.Tensor):
-        return leaf.clone()
+        return to_tensor(path, leaf.clone(), dtype)
     leaf = copy.deepcopy(leaf)
     return pin(to_tensors(leaf)) if moves_itself(leaf) else leaf
