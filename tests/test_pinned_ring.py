@@ -114,7 +114,7 @@ def link():
 
 @pytest.fixture
 def open_feed(link, monkeypatch):
-    monkeypatch.setattr(packing.os, "cpu_count", lambda: 8)
+    monkeypatch.setattr(packing, "usable_cpus", lambda: 8)
     with contextlib.ExitStack() as feeds:
         yield lambda dtypes=None: feeds.enter_context(
             contextlib.closing(StreamedFeed(link, torch.device("meta"), Casts.parse(dtypes)))

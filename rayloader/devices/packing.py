@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from rayloader.config import usable_cpus
 from rayloader.devices.casts import INTEGERS, NUMBERS, cast_array, dtype_name, item_size, widens
 from rayloader.devices.tensors import TORCH_DTYPES, is_dense, wrap_for_reading
 from rayloader.tree import Deferred, Path
@@ -88,7 +88,7 @@ class Packer:
     """Fills buffers. One core cannot feed a GPU's link, so large arrays are split over threads."""
 
     def __init__(self) -> None:
-        self._threads = max(1, min(_MOST_THREADS, (os.cpu_count() or 1) // 2))
+        self._threads = max(1, min(_MOST_THREADS, usable_cpus() // 2))
         self._pool = ThreadPoolExecutor(_MOST_THREADS, thread_name_prefix="rayloader-copy")
         self._scratch: NDArray[np.uint8] = np.empty(0, np.uint8)
 
