@@ -138,7 +138,7 @@ class PackedSource(Source):
 
     def stamp(self) -> str:
         fill = str(self.base._fills.get(self.column))
-        return digest(self.fingerprint(), self.base._source.stamp(), fill)
+        return digest(self.fingerprint(), self.base._source.stamp(), fill, *self.schema.names)
 
     def locate(self, rows: Indices) -> list[tuple[str | None, int]]:
         firsts = self.packing.first_documents(rows)
