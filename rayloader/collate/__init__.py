@@ -1,1 +1,16 @@
 """Samples or columns to one batch. Usable without Ray."""
+
+from rayloader.collate.base import Collate, ColumnCollate
+from rayloader.collate.collector import BatchCollector
+from rayloader.collate.optimized import OptimizedCollate
+from rayloader.collate.pad import PadCollate
+from rayloader.collate.stacker import TensorStacker
+
+__all__ = [
+    "BatchCollector",
+    "Collate",
+    "ColumnCollate",
+    "OptimizedCollate",
+    "PadCollate",
+    "TensorStacker",
+]

@@ -106,7 +106,7 @@ def check_fills(schema: pa.Schema, fills: Fills) -> None:
 
 
 def fill_table(table: pa.Table, fills: Fills) -> pa.Table:
-    """`table` with its null leaves filled. Null lists and structs stay null: Arrow can hold them."""
+    """`table` with its null leaves filled. Null lists and structs stay null."""
     for index, field in enumerate(table.schema):
         if _concerns(fills, field.name) and len(table):
             chunks = [_filled(chunk, field.name, fills, None) for chunk in table[index].chunks]

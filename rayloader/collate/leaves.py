@@ -1,0 +1,224 @@
+"""Numbers, arrays and tensors into one array, without changing a value."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from rayloader.collate.stacker import TensorStacker
+from rayloader.datasets.ragged import Ragged, offsets_of
+from rayloader.datasets.samples import NullRow, UnevenRow, Whole
+
+Path = tuple[Any, ...]
+"""The keys and positions that lead to a value within a sample."""
+
+_STACKER = TensorStacker()
+_PYTHON_DTYPES: dict[type, np.dtype] = {
+    kind: np.dtype(name)
+    for kind, name in {bool: "?", int: "i8", float: "f8", complex: "c16"}.items()
+}
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def place(path: Path) -> str:
+    """Such as `sample["audio"][0]`."""
+    return "sample" + "".join(f'["{key}"]' if isinstance(key, str) else f"[{key}]" for key in path)
+
+
+def is_number(kind: type) -> bool:
+    return issubclass(kind, (int, float, complex, np.generic)) and not issubclass(
+        kind, (str, bytes, Whole)
+    )
+
+
+def is_tensor(kind: type) -> bool:
+    """torch is never imported here: whoever made a tensor has done that."""
+    return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_array(kind: type) -> bool:
+    """NumPy's, torch's, JAX's and the like."""
+    return (
+        hasattr(kind, "__array__") and hasattr(kind, "shape") and not issubclass(kind, np.generic)
+    )
+
+
+def stack_numbers(values: Sequence[Any], kinds: set[type], path: Path) -> np.ndarray:
+    """Python and NumPy scalars of the types `kinds`, as `[B]`."""
+    if len(kinds) == 1:
+        (kind,) = kinds
+        if kind in _PYTHON_DTYPES:
+            try:
+                return np.fromiter(values, _PYTHON_DTYPES[kind], len(values))
+            except OverflowError:
+                pass
+        elif issubclass(kind, np.number | np.bool_) and kind is not np.timedelta64:
+            return np.fromiter(values, kind, len(values))
+    if kinds <= {int, float}:
+        stacked = np.array(values)
+        if stacked.dtype.kind == "f" and not (np.abs(stacked) >= 2**53).any():
+            return stacked
+    return stack_arrays(list(map(np.asarray, values)), path)
+
+
+def stack_arrays(arrays: Sequence[np.ndarray], path: Path) -> np.ndarray:
+    """`[B, ...]` in a dtype that holds every value."""
+    arrays = in_one_dtype(arrays, place(path))
+    try:
+        if arrays[0].size > _STACKER.parallel_threshold:
+            return _STACKER.stack(arrays)
+        return np.array(arrays, order="C")
+    except ValueError:
+        raise shape_error(arrays, path) from None
+
+
+def stack_tensors(tensors: Sequence[Any], path: Path) -> Any:
+    torch = sys.modules["torch"]
+    dtypes = {tensor.dtype for tensor in tensors}
+    if len({tensor.shape for tensor in tensors} if len(dtypes) > 1 else ()) > 1:
+        raise shape_error(tensors, path)
+    try:
+        stacked = torch.stack(tuple(tensors))
+    except RuntimeError:
+        if len({tensor.shape for tensor in tensors}) > 1:
+            raise shape_error(tensors, path) from None
+        raise
+    if len(dtypes) > 1 and (stacked.is_floating_point() or stacked.is_complex()):
+        for tensor, row in zip(tensors, stacked, strict=True):
+            whole = not (tensor.is_floating_point() or tensor.is_complex())
+            if whole and not row.to(tensor.dtype).equal(tensor):
+                raise _lossy(place(path), dtypes, f"{stacked.dtype} would round the integers")
+    return stacked
+
+
+def shape_error(arrays: Sequence[Any], path: Path) -> ValueError:
+    shapes = [tuple(array.shape) for array in arrays]
+    index = next(index for index, shape in enumerate(shapes) if shape != shapes[0])
+    return ValueError(
+        f"{place(path)} has shape {shapes[index]} at index {index} of the batch and {shapes[0]} at "
+        "index 0, and stacking needs one shape. Pass collate_fn=PadCollate() to pad an uneven "
+        "first axis, or resize in a transform."
+    )
+
+
+def in_one_dtype(arrays: Sequence[np.ndarray], where: str) -> Sequence[np.ndarray]:
+    """`arrays` in NumPy's common dtype, or an error where that would change a value."""
+    dtypes = {array.dtype for array in arrays}
+    if any(dtype.hasobject for dtype in dtypes):
+        found = next(array for array in arrays if array.dtype.hasobject)
+        raise TypeError(
+            f"{where} holds {found.tolist()!r:.60}, which no numeric array can hold. "
+            "Make it numbers of at most 64 bits, or a string."
+        )
+    if len(dtypes) == 1 and arrays[0].dtype.isnative:
+        return arrays
+    kinds = {dtype.kind for dtype in dtypes}
+    if len(kinds) > 1 and not kinds <= set("biufc"):
+        raise TypeError(f"{where} mixes {_listed(dtypes)}, which share no dtype. Give them one.")
+    common = np.result_type(*dtypes)
+    if common.kind == "f" and kinds <= set("biu"):  # NumPy's answer to uint64 beside int64
+        huge = any((array >= 2**63).any() for array in arrays if array.dtype.kind == "u")
+        common = np.dtype(np.uint64 if huge else np.int64)
+    cast = [array.astype(common, copy=False) for array in arrays]
+    for before, after in zip(arrays, cast, strict=True):
+        if before.dtype != common and before.dtype.kind in "iumM":
+            with np.errstate(invalid="ignore"):
+                changed = (after.astype(before.dtype) != before) & (before == before)
+            if before.dtype.kind == "i":
+                changed |= (before < 0) != (after.real < 0)
+            if changed.any():
+                raise _lossy(where, dtypes, f"{common} cannot hold {before[changed].flat[0]}")
+    return cast
+
+
+def _listed(dtypes: Iterable[Any]) -> str:
+    return " and ".join(sorted(map(str, dtypes)))
+
+
+def _lossy(where: str, dtypes: Iterable[Any], loss: str) -> ValueError:
+    return ValueError(f"{where} mixes {_listed(dtypes)}, and {loss}. Cast them to one dtype first.")
+
+
+def to_array(value: Any) -> np.ndarray:
+    """A tensor's values, widened to float32 where NumPy lacks its dtype; or any other array."""
+    if not is_tensor(type(value)):
+        return np.asanyarray(value)
+    torch = sys.modules["torch"]
+    if value.is_floating_point() and value.dtype != torch.half and value.element_size() < 4:
+        value = value.float()
+    array: np.ndarray = value.numpy(force=True)
+    return array
+
+
+def like(array: np.ndarray, originals: Sequence[Any], keep_dtype: bool = True) -> Any:
+    """`array` as a tensor if it was made of tensors, which undoes `to_array`."""
+    if not all(is_tensor(type(value)) for value in originals):
+        return array
+    first = originals[0]
+    tensor = sys.modules["torch"].from_numpy(array).to(first.device)
+    if keep_dtype and all(value.dtype == first.dtype for value in originals):
+        return tensor.to(first.dtype)
+    return tensor
+
+
+def holds_numbers(rows: Sequence[Any]) -> bool:
+    """Whether these are arrays, or lists of numbers at some depth, going by the first they hold."""
+    for row in rows:
+        if is_array(type(row)):
+            return bool(row.shape) and getattr(row.dtype, "kind", "f") not in "OSU"
+        if isinstance(row, Whole) or not isinstance(row, list | tuple):
+            return False
+        if row:
+            head = row[0]
+            scalar = is_number(type(head)) or (is_array(type(head)) and not head.shape)
+            return scalar or holds_numbers([item for other in rows if other for item in other[:1]])
+    return True
+
+
+def to_ragged(rows: Sequence[Any], path: Path) -> Ragged:
+    """Arrays, tensors or nested lists of numbers, each with a first axis of its own length."""
+    kinds = set(map(type, rows))
+    if not kinds <= {np.ndarray, list}:
+        rows = [to_array(row) if is_array(type(row)) else row for row in rows]
+    for row in rows:
+        if not (row.ndim if isinstance(row, np.ndarray) else isinstance(row, list | tuple)):
+            raise TypeError(
+                f"{place(path)} holds {row!r:.60} where other samples have a list of numbers. "
+                "Give every sample a list or an array there, empty if need be."
+            )
+    ragged = Ragged(_end_to_end(rows, path), offsets_of(list(map(len, rows))))
+    if NullRow in kinds:
+        ragged.nulls = np.array([isinstance(row, NullRow) for row in rows])
+        ragged.fill = rows[int(ragged.nulls.argmax())].fill_value
+    return ragged
+
+
+def _end_to_end(rows: Sequence[Any], path: Path) -> np.ndarray | Ragged:
+    filled = [row for row in rows if len(row)]  # an empty row need not know its dtype or its shape
+    if not filled:
+        typed = (np.array(row) for row in rows if isinstance(row, np.ndarray))
+        return next(typed, np.empty(0, np.int64))
+    if all(isinstance(row, np.ndarray) and row.shape[1:] == filled[0].shape[1:] for row in filled):
+        return np.concatenate(in_one_dtype(filled, place(path)))
+    items = list(chain.from_iterable(filled))
+    kinds = set(map(type, items))
+    if all(map(is_number, kinds)):
+        return stack_numbers(items, kinds, path)
+    if any(issubclass(kind, list | tuple) for kind in kinds) or np.ndim(items[0]):
+        return to_ragged(items, path)
+    scalars = list(map(to_array, items))
+    if any(scalar.ndim for scalar in scalars):
+        raise ValueError(f"{place(path)} mixes numbers and lists. Give every sample one depth.")
+    return stack_arrays(scalars, path)
+
+
+def is_marked(kind: type) -> bool:
+    """Whether this is a row of an Arrow list column that is not simply an array."""
+    return kind is NullRow or kind is UnevenRow

@@ -1,0 +1,367 @@
+"""Rows of uneven length to one array, with a mask."""
+
+from __future__ import annotations
+
+import copy
+import operator
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from rayloader.collate.base import ColumnCollate
+from rayloader.collate.leaves import Path, dotted, holds_numbers, like, to_ragged
+from rayloader.collate.optimized import as_ragged, check_known, names
+from rayloader.collate.walk import Form, Walk, field_names, form_of, mapping_like, sample_error
+from rayloader.datasets.arrow_types import leaves
+from rayloader.datasets.fills import exactly
+from rayloader.datasets.ragged import Column, Columns, Ragged
+from rayloader.errors import BadValueError, RayLoaderWarning
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+_MODEL_INPUTS = ("input_ids", "input_values")
+_COMPANIONS = {
+    "attention_mask": 0,
+    "decoder_attention_mask": 0,
+    "labels": -100,
+    "loss_mask": 0,
+    "position_ids": 0,
+    "special_tokens_mask": 1,
+    "token_type_ids": 0,
+}
+"""Per-token columns of Hugging Face's models, with the pad values that those expect."""
+
+Name = str | int
+
+
+class PadCollate(ColumnCollate):
+    """Pads the first axis of each list column to the batch's longest row, and adds a mask.
+
+    Everything else is collated as by `OptimizedCollate`, and dtypes are kept. A batch of
+    tokenizer output feeds a Hugging Face model as `model(**batch)`.
+
+    Dicts, named tuples and dataclasses give a dict. Tuples give a tuple with the mask and then
+    the lengths at its end, and bare arrays give `(padded, mask)`. A column is named by its key,
+    by a dotted path, or by its position in a tuple.
+
+    Args:
+        pad_value: one value, or `{column: value}` with 0 for the rest. Unless the dict names
+            them, integer `labels` get -100, `special_tokens_mask` 1, and `attention_mask`,
+            `decoder_attention_mask`, `loss_mask`, `position_ids` and `token_type_ids` 0.
+        columns: the columns to pad, each to its own width. Default: Arrow's variable-length
+            lists of numbers, or a Python sample's arrays and lists of numbers.
+        side: where the padding goes.
+        multiple_of: widths are rounded up to a multiple of this.
+        max_length: a longer row is an error, or with `truncate=True` loses its end.
+        mask: the key of a `[B, width]` array that is true on real elements; `{column: key}` for
+            several; or None. One key describes the first of `columns`, else `input_ids`, else the
+            first list of integers, else the first list. If the data has that key already, it is
+            padded with 0 and keeps its values.
+        mask_dtype: of the masks that are added.
+        lengths: like `mask`, for the int64 `[B]` lengths after truncation.
+    """
+
+    def __init__(
+        self,
+        pad_value: Any | Mapping[Name, Any] = 0,
+        *,
+        columns: Sequence[Name] | None = None,
+        side: Literal["left", "right"] = "right",
+        multiple_of: int = 1,
+        max_length: int | None = None,
+        truncate: bool = False,
+        mask: str | Mapping[Name, str] | None = "attention_mask",
+        mask_dtype: DTypeLike = bool,
+        lengths: str | Mapping[Name, str] | None = None,
+    ) -> None:
+        if side not in ("left", "right"):
+            raise ValueError(f'side must be "left" or "right", not {side!r}')
+        if operator.index(multiple_of) < 1:
+            raise ValueError(f"multiple_of must be at least 1, not {multiple_of}")
+        if max_length is not None and (operator.index(max_length) < 1 or max_length % multiple_of):
+            raise ValueError(
+                f"max_length must be a positive multiple of multiple_of={multiple_of}, "
+                f"not {max_length}"
+            )
+        if truncate and max_length is None:
+            raise ValueError("truncate=True needs a max_length to cut the rows to")
+        self._columns = None if columns is None else names(columns, "columns")
+        if self._columns == []:
+            raise ValueError("columns must name at least one column, or be None")
+        by_column = isinstance(pad_value, Mapping)
+        self._pad_values = {str(name): pad_value[name] for name in pad_value} if by_column else {}
+        self._pad_value = 0 if by_column else pad_value
+        self._left = side == "left"
+        self._multiple_of = multiple_of
+        self._max_length = max_length
+        self._truncate = truncate
+        self._masks = _keys(mask, "mask")
+        self._mask_dtype = np.dtype(mask_dtype)
+        self._lengths = _keys(lengths, "lengths")
+        added = [*self._masks.values(), *self._lengths.values()]
+        if len(set(added)) < len(added):
+            raise ValueError(f"mask and lengths need a key each, not {added}")
+        described = [name for name in (*self._masks, *self._lengths) if name is not None]
+        self._named = [*(self._columns or ()), *self._pad_values, *described]
+        self._variable: dict[str, bool] = {}
+        self._typed_pads: dict[tuple[str, np.dtype], Any] = {}
+
+    def padded_length(self, lengths: np.ndarray) -> np.ndarray:
+        """For each of `lengths`, the width of a batch whose longest row has that length."""
+        widths = np.asarray(lengths, np.int64)
+        if self._truncate:
+            widths = np.minimum(widths, self._max_length or 0)
+        if self._multiple_of > 1:
+            widths = -(-np.maximum(widths, 1) // self._multiple_of) * self._multiple_of
+        return widths
+
+    def for_schema(self, schema: pa.Schema) -> PadCollate:
+        twin = copy.copy(self)
+        found = (leaf for field in schema for leaf in leaves(field.type, field.name))
+        twin._variable = {paths[-1]: any(lists) for paths, _, lists in found if lists}
+        return twin
+
+    def collate(self, batch: Sequence[Any]) -> Any:
+        self.validate_batch(batch)
+        samples = [_as_container(sample) for sample in batch]
+        bare = holds_numbers(samples) and not _is_record(samples[0])
+        lists: dict[str, _List] = {}
+
+        def claim(values: Sequence[Any], path: Path) -> _List | None:
+            name = dotted(path)
+            if not path or (isinstance(values[0], tuple) and not bare and name not in self._named):
+                return None
+            if not holds_numbers(values):
+                return None
+            lists[name] = _List(to_ragged(values, path), self._variable.get(name), values)
+            return lists[name]
+
+        try:
+            tree = Walk(self._like_torch, claim).collate(
+                [(s,) for s in samples] if bare else samples
+            )
+            added = self._pad_all(lists)
+        except BadValueError as error:
+            raise sample_error(error) from None
+        tree = _resolve(tree)
+        if isinstance(tree, Mapping):
+            return mapping_like(tree, _merged(tree, added))
+        if bare and not added:
+            return tree[0]
+        return (list if isinstance(tree, list) else tuple)([*tree, *added.values()])
+
+    def collate_columns(self, columns: Columns) -> Any:
+        lists: dict[str, _List] = {}
+
+        def claim(column: Column, name: str) -> Any:
+            if isinstance(column, dict):
+                return {key: claim(child, f"{name}.{key}") for key, child in column.items()}
+            if isinstance(column, list) or column.ndim == 1:
+                return column
+            lists[name] = _List(as_ragged(column), isinstance(column, Ragged))
+            return lists[name]
+
+        tree = {name: claim(column, name) for name, column in columns.items()}
+        added = self._pad_all(lists)
+        return _merged(_resolve(tree), added)
+
+    def _pad_all(self, lists: dict[str, _List]) -> dict[str, Any]:
+        """Give each list its `result`, and return the masks and lengths to add."""
+        lead, chosen = self._choose(lists)
+        masks = {lead if name is None else name: key for name, key in self._masks.items()}
+        reals, lengths = {}, {}
+        for name, found in lists.items():
+            if name in chosen:
+                array, reals[name], lengths[name] = self._pad(found.rows, name)
+            else:
+                array = found.rows.dense(name)
+            found.result = like(array, found.samples)
+        added = {}
+        for name, key in masks.items():
+            if key not in chosen:
+                mask = reals[name].astype(self._mask_dtype, copy=False)
+                added[key] = like(mask, lists[name].samples, keep_dtype=False)
+            elif (differs := lists[key].rows.lengths() != lists[name].rows.lengths()).any():
+                raise BadValueError(
+                    f'column "{key}" is not as long as "{name}", so it cannot be its mask. '
+                    "Pass mask={column: key} to say which mask belongs to which column.",
+                    int(differs.argmax()),
+                )
+        for described, key in self._lengths.items():
+            name = lead if described is None else described
+            added[key] = like(lengths[name], lists[name].samples, keep_dtype=False)
+        return added
+
+    def _choose(self, lists: dict[str, _List]) -> tuple[str, set[str]]:
+        """The column that the mask describes, and all to pad: by names and types, never values."""
+        if self._named:
+            check_known(self._named, list(lists), "PadCollate, which pads lists of numbers,")
+        chosen = {*self._named, *(key for key in self._masks.values() if key in lists)}
+        if self._columns:
+            return self._columns[0], chosen
+        if len(lists) == 1:
+            return next(iter(lists)), set(lists)
+        if not lists:
+            raise ValueError(
+                "PadCollate found no list of numbers to pad. Tokenise text in a transform first, "
+                "or use the default collate."
+            )
+        unsure = [name for name, found in lists.items() if found.variable is None]
+        chosen.update(name for name, found in lists.items() if found.variable)
+        lead = next((name for name in _MODEL_INPUTS if name in lists), None)
+        guessed = lead is None
+        if lead is None:
+            able = [name for name in lists if name in chosen or name in unsure] or list(lists)
+            able = [name for name in able if name not in _COMPANIONS] or able
+            lead = next((name for name in able if lists[name].is_tokens()), able[0])
+        chosen.add(lead)
+        chosen.update(name for name in unsure if name in _COMPANIONS and lists[name].is_tokens())
+        unsure = [name for name in unsure if name not in chosen]
+        if unsure and (self._multiple_of > 1 or self._max_length):
+            raise ValueError(
+                f"PadCollate cannot tell from samples whether {unsure} have a fixed size or should "
+                f"follow multiple_of and max_length. Name the columns to pad: columns={[lead]}."
+            )
+        if guessed and lists[lead].variable is None and None in (*self._masks, *self._lengths):
+            _warn_of_a_poor_guess(lead, lists)
+        return lead, chosen.union(unsure)
+
+    def _pad(self, rows: Ragged, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The padded rows, where their real elements are, and how many each has."""
+        values, lengths = rows.flat(name), rows.lengths()
+        longest = int(lengths.max(initial=0))
+        if self._max_length is not None and longest > self._max_length:
+            if not self._truncate:
+                row = int((lengths > self._max_length).argmax())
+                raise BadValueError(
+                    f'column "{name}" has {lengths[row]:,} elements, more than max_length='
+                    f"{self._max_length:,}. Pass truncate=True to cut such rows, or a larger "
+                    "max_length.",
+                    row,
+                )
+            longest = self._max_length
+            kept = np.minimum(lengths, longest)
+            runs = np.column_stack([kept, lengths - kept]).ravel()
+            values, lengths = values[np.tile([True, False], len(kept)).repeat(runs)], kept
+        width = longest if self._multiple_of == 1 else int(self.padded_length(np.array(longest)))
+        real = _real_places(lengths, width, self._left)
+        out = np.empty((len(lengths), width, *values.shape[1:]), values.dtype)
+        out.fill(self._pad_for(name, values.dtype))
+        if values.ndim == 1:
+            out[real] = values
+        else:  # a copy a row beats a mask, which NumPy applies a frame at a time
+            start = 0
+            for row, length in zip(out, lengths.tolist(), strict=True):
+                first = width - length if self._left else 0
+                row[first : first + length] = values[start : start + length]
+                start += length
+        return out, real, lengths
+
+    def _pad_for(self, name: str, dtype: np.dtype) -> Any:
+        if (name, dtype) not in self._typed_pads:
+            value = self._pad_value
+            if name in self._pad_values:
+                value = self._pad_values[name]
+            elif name in self._masks.values():
+                value = 0
+            elif name in _COMPANIONS and (name != "labels" or dtype.kind in "iu"):
+                value = _COMPANIONS[name]
+            try:
+                self._typed_pads[name, dtype] = exactly(value, dtype)
+            except ValueError:
+                raise ValueError(
+                    f'column "{name}" is {dtype}, which cannot hold the pad value {value!r}. '
+                    f'Pass pad_value={{"{name}": ...}} with a value that fits, or cast the column.'
+                ) from None
+        return self._typed_pads[name, dtype]
+
+
+class _List:
+    """A list column, which stands in the batch until it is known whether to pad it."""
+
+    __slots__ = ("result", "rows", "samples", "variable")
+
+    def __init__(self, rows: Ragged, variable: bool | None, samples: Sequence[Any] = (None,)):
+        self.rows = rows
+        self.variable = variable  # None where no schema says
+        self.samples = samples
+        self.result: Any = None
+
+    def is_tokens(self) -> bool:
+        return self.rows.ndim == 2 and self.rows.dtype.kind in "biu"
+
+
+def _real_places(lengths: np.ndarray, width: int, left: bool) -> np.ndarray:
+    """bool `[B, width]`. Each row is a window on one step, which is faster than comparing."""
+    step = np.zeros(2 * width + 1, bool)
+    step[slice(width, None) if left else slice(width)] = True
+    windows = np.ndarray((width + 1, width), bool, step, 0, (1, 1))
+    real: np.ndarray = windows[lengths if left else width - lengths]
+    return real
+
+
+def _keys(setting: str | Mapping[Name, str] | None, name: str) -> dict[str | None, str]:
+    """`{column: key}`, where None stands for the leading column."""
+    if setting is None or isinstance(setting, str):
+        return {} if setting is None else {None: setting}
+    if not isinstance(setting, Mapping):
+        raise TypeError(f"{name} must be a key, a dict of column to key, or None, not {setting!r}")
+    return {str(column): key for column, key in setting.items()}
+
+
+def _as_container(sample: Any) -> Any:
+    """A record has no room for a mask, so its fields go into a dict."""
+    if form_of(type(sample)) in (Form.NAMED_TUPLE, Form.DATACLASS):
+        return {name: getattr(sample, name) for name in field_names(sample)}
+    return sample
+
+
+def _is_record(sample: Any) -> bool:
+    """Whether this is a sample such as `(tokens, label)`, and not itself the thing to pad."""
+    if not isinstance(sample, list | tuple):
+        return False
+    nested = {holds_numbers([item]) for item in sample[:16]}
+    if isinstance(sample, tuple):
+        return True in nested
+    return len(nested) > 1
+
+
+def _resolve(tree: Any) -> Any:
+    """`tree` with each `_List` replaced by its result."""
+    if isinstance(tree, _List):
+        return tree.result
+    form = form_of(type(tree))
+    if form is Form.MAPPING:
+        return mapping_like(tree, {key: _resolve(child) for key, child in tree.items()})
+    if form is Form.NAMED_TUPLE:
+        return type(tree)(*map(_resolve, tree))
+    if form is Form.DATACLASS:
+        for name in field_names(tree):
+            object.__setattr__(tree, name, _resolve(getattr(tree, name)))
+    elif form is Form.SEQUENCE and not all(isinstance(item, str | bytes) for item in tree):
+        return type(tree)(map(_resolve, tree))
+    return tree
+
+
+def _merged(batch: Mapping[Any, Any], added: dict[str, Any]) -> dict[Any, Any]:
+    for key in added:
+        if key in batch:
+            raise ValueError(
+                f'PadCollate would overwrite column "{key}". Give mask= or lengths= another key.'
+            )
+    return {**batch, **added}
+
+
+def _warn_of_a_poor_guess(lead: str, lists: dict[str, _List]) -> None:
+    uneven = [name for name, found in lists.items() if found.rows.first_uneven()]
+    if uneven and lead not in uneven:
+        warnings.warn(
+            f'PadCollate\'s mask describes column "{lead}", whose rows have one length here while '
+            f"those of {uneven} do not. Name the columns to pad, the mask's first: columns=[...].",
+            RayLoaderWarning,
+            stacklevel=5,
+        )
