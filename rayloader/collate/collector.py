@@ -12,7 +12,7 @@ from rayloader.collate.leaves import stack_arrays
 
 
 class BatchCollector:
-    """Collects arrays of `sample_shape` and gives them back, oldest first, `max_batch` at a time."""
+    """Collects arrays of `sample_shape` and gives them back in order, `max_batch` at a time."""
 
     def __init__(self, sample_shape: Sequence[int], max_batch: int) -> None:
         self.sample_shape = tuple(map(operator.index, sample_shape))

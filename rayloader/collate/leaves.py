@@ -59,7 +59,7 @@ def stack_numbers(values: Sequence[Any], kinds: set[type], path: Path) -> np.nda
                 return np.fromiter(values, _PYTHON_DTYPES[kind], len(values))
             except OverflowError:
                 pass
-        elif issubclass(kind, np.number | np.bool_) and kind is not np.timedelta64:
+        elif issubclass(kind, np.number | np.bool_) and not issubclass(kind, np.timedelta64):
             return np.fromiter(values, kind, len(values))
     if kinds <= {int, float}:
         stacked = np.array(values)
@@ -149,7 +149,8 @@ def _lossy(where: str, dtypes: Iterable[Any], loss: str) -> ValueError:
 def to_array(value: Any) -> np.ndarray:
     """A tensor's values, widened to float32 where NumPy lacks its dtype; or any other array."""
     if not is_tensor(type(value)):
-        return np.asanyarray(value)
+        same: np.ndarray = np.asanyarray(value)
+        return same
     torch = sys.modules["torch"]
     if value.is_floating_point() and value.dtype != torch.half and value.element_size() < 4:
         value = value.float()
@@ -178,7 +179,8 @@ def holds_numbers(rows: Sequence[Any]) -> bool:
         if row:
             head = row[0]
             scalar = is_number(type(head)) or (is_array(type(head)) and not head.shape)
-            return scalar or holds_numbers([item for other in rows if other for item in other[:1]])
+            heads = (other[0] for other in rows if isinstance(other, list | tuple) and other)
+            return scalar or holds_numbers(list(heads))
     return True
 
 

@@ -13,11 +13,19 @@ import pyarrow as pa
 
 from rayloader.collate.base import ColumnCollate
 from rayloader.collate.leaves import Path, dotted, holds_numbers, like, to_ragged
-from rayloader.collate.optimized import as_ragged, check_known, names
-from rayloader.collate.walk import Form, Walk, field_names, form_of, mapping_like, sample_error
+from rayloader.collate.lists import (
+    ListColumn,
+    as_container,
+    claim_lists,
+    is_record,
+    resolve,
+    resolve_columns,
+)
+from rayloader.collate.optimized import check_known, names
+from rayloader.collate.walk import Walk, mapping_like, sample_error
 from rayloader.datasets.arrow_types import leaves
 from rayloader.datasets.fills import exactly
-from rayloader.datasets.ragged import Column, Columns, Ragged
+from rayloader.datasets.ragged import Columns, Ragged
 from rayloader.errors import BadValueError, RayLoaderWarning
 
 if TYPE_CHECKING:
@@ -127,17 +135,17 @@ class PadCollate(ColumnCollate):
 
     def collate(self, batch: Sequence[Any]) -> Any:
         self.validate_batch(batch)
-        samples = [_as_container(sample) for sample in batch]
-        bare = holds_numbers(samples) and not _is_record(samples[0])
-        lists: dict[str, _List] = {}
+        samples = [as_container(sample) for sample in batch]
+        bare = holds_numbers(samples) and not is_record(samples[0])
+        lists: dict[str, ListColumn] = {}
 
-        def claim(values: Sequence[Any], path: Path) -> _List | None:
+        def claim(values: Sequence[Any], path: Path) -> ListColumn | None:
             name = dotted(path)
             if not path or (isinstance(values[0], tuple) and not bare and name not in self._named):
                 return None
             if not holds_numbers(values):
                 return None
-            lists[name] = _List(to_ragged(values, path), self._variable.get(name), values)
+            lists[name] = ListColumn(to_ragged(values, path), self._variable.get(name), values)
             return lists[name]
 
         try:
@@ -147,7 +155,7 @@ class PadCollate(ColumnCollate):
             added = self._pad_all(lists)
         except BadValueError as error:
             raise sample_error(error) from None
-        tree = _resolve(tree)
+        tree = resolve(tree)
         if isinstance(tree, Mapping):
             return mapping_like(tree, _merged(tree, added))
         if bare and not added:
@@ -155,21 +163,12 @@ class PadCollate(ColumnCollate):
         return (list if isinstance(tree, list) else tuple)([*tree, *added.values()])
 
     def collate_columns(self, columns: Columns) -> Any:
-        lists: dict[str, _List] = {}
-
-        def claim(column: Column, name: str) -> Any:
-            if isinstance(column, dict):
-                return {key: claim(child, f"{name}.{key}") for key, child in column.items()}
-            if isinstance(column, list) or column.ndim == 1:
-                return column
-            lists[name] = _List(as_ragged(column), isinstance(column, Ragged))
-            return lists[name]
-
-        tree = {name: claim(column, name) for name, column in columns.items()}
+        lists: dict[str, ListColumn] = {}
+        tree = {name: claim_lists(column, name, lists) for name, column in columns.items()}
         added = self._pad_all(lists)
-        return _merged(_resolve(tree), added)
+        return _merged(resolve_columns(tree), added)
 
-    def _pad_all(self, lists: dict[str, _List]) -> dict[str, Any]:
+    def _pad_all(self, lists: dict[str, ListColumn]) -> dict[str, Any]:
         """Give each list its `result`, and return the masks and lengths to add."""
         lead, chosen = self._choose(lists)
         masks = {lead if name is None else name: key for name, key in self._masks.items()}
@@ -177,6 +176,12 @@ class PadCollate(ColumnCollate):
         for name, found in lists.items():
             if name in chosen:
                 array, reals[name], lengths[name] = self._pad(found.rows, name)
+            elif uneven := found.rows.first_uneven():
+                raise BadValueError(
+                    f'column "{name}" has lists of uneven lengths ({uneven[1]:,} and '
+                    f"{uneven[2]:,}) and is not one that PadCollate pads. Add it to columns=[...].",
+                    uneven[0],
+                )
             else:
                 array = found.rows.dense(name)
             found.result = like(array, found.samples)
@@ -196,7 +201,7 @@ class PadCollate(ColumnCollate):
             added[key] = like(lengths[name], lists[name].samples, keep_dtype=False)
         return added
 
-    def _choose(self, lists: dict[str, _List]) -> tuple[str, set[str]]:
+    def _choose(self, lists: dict[str, ListColumn]) -> tuple[str, set[str]]:
         """The column that the mask describes, and all to pad: by names and types, never values."""
         if self._named:
             check_known(self._named, list(lists), "PadCollate, which pads lists of numbers,")
@@ -219,7 +224,8 @@ class PadCollate(ColumnCollate):
             able = [name for name in able if name not in _COMPANIONS] or able
             lead = next((name for name in able if lists[name].is_tokens()), able[0])
         chosen.add(lead)
-        chosen.update(name for name in unsure if name in _COMPANIONS and lists[name].is_tokens())
+        able = list(lists) if lists[lead].variable is False else unsure
+        chosen.update(name for name in able if name in _COMPANIONS and lists[name].is_tokens())
         unsure = [name for name in unsure if name not in chosen]
         if unsure and (self._multiple_of > 1 or self._max_length):
             raise ValueError(
@@ -280,21 +286,6 @@ class PadCollate(ColumnCollate):
         return self._typed_pads[name, dtype]
 
 
-class _List:
-    """A list column, which stands in the batch until it is known whether to pad it."""
-
-    __slots__ = ("result", "rows", "samples", "variable")
-
-    def __init__(self, rows: Ragged, variable: bool | None, samples: Sequence[Any] = (None,)):
-        self.rows = rows
-        self.variable = variable  # None where no schema says
-        self.samples = samples
-        self.result: Any = None
-
-    def is_tokens(self) -> bool:
-        return self.rows.ndim == 2 and self.rows.dtype.kind in "biu"
-
-
 def _real_places(lengths: np.ndarray, width: int, left: bool) -> np.ndarray:
     """bool `[B, width]`. Each row is a window on one step, which is faster than comparing."""
     step = np.zeros(2 * width + 1, bool)
@@ -313,40 +304,6 @@ def _keys(setting: str | Mapping[Name, str] | None, name: str) -> dict[str | Non
     return {str(column): key for column, key in setting.items()}
 
 
-def _as_container(sample: Any) -> Any:
-    """A record has no room for a mask, so its fields go into a dict."""
-    if form_of(type(sample)) in (Form.NAMED_TUPLE, Form.DATACLASS):
-        return {name: getattr(sample, name) for name in field_names(sample)}
-    return sample
-
-
-def _is_record(sample: Any) -> bool:
-    """Whether this is a sample such as `(tokens, label)`, and not itself the thing to pad."""
-    if not isinstance(sample, list | tuple):
-        return False
-    nested = {holds_numbers([item]) for item in sample[:16]}
-    if isinstance(sample, tuple):
-        return True in nested
-    return len(nested) > 1
-
-
-def _resolve(tree: Any) -> Any:
-    """`tree` with each `_List` replaced by its result."""
-    if isinstance(tree, _List):
-        return tree.result
-    form = form_of(type(tree))
-    if form is Form.MAPPING:
-        return mapping_like(tree, {key: _resolve(child) for key, child in tree.items()})
-    if form is Form.NAMED_TUPLE:
-        return type(tree)(*map(_resolve, tree))
-    if form is Form.DATACLASS:
-        for name in field_names(tree):
-            object.__setattr__(tree, name, _resolve(getattr(tree, name)))
-    elif form is Form.SEQUENCE and not all(isinstance(item, str | bytes) for item in tree):
-        return type(tree)(map(_resolve, tree))
-    return tree
-
-
 def _merged(batch: Mapping[Any, Any], added: dict[str, Any]) -> dict[Any, Any]:
     for key in added:
         if key in batch:
@@ -356,7 +313,7 @@ def _merged(batch: Mapping[Any, Any], added: dict[str, Any]) -> dict[Any, Any]:
     return {**batch, **added}
 
 
-def _warn_of_a_poor_guess(lead: str, lists: dict[str, _List]) -> None:
+def _warn_of_a_poor_guess(lead: str, lists: dict[str, ListColumn]) -> None:
     uneven = [name for name, found in lists.items() if found.rows.first_uneven()]
     if uneven and lead not in uneven:
         warnings.warn(

@@ -21,7 +21,7 @@ class TensorStacker:
     """Stacks arrays of one shape along a new axis. It holds no thread or file between calls."""
 
     parallel: bool = True
-    parallel_threshold: int = 1 << 18
+    parallel_threshold: int = 1 << 19
     """Arrays of more elements than this, each, are copied by several threads."""
     memory_mapping: bool = False
     """Whether very large results are an `np.memmap` on an unlinked file in `TMPDIR`."""

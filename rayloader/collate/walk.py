@@ -44,8 +44,7 @@ class Form(enum.Enum):
 _NUMERIC = frozenset({Form.NUMBER, Form.ARRAY, Form.TENSOR})
 
 
-@functools.lru_cache(256)
-def form_of(kind: type) -> Form:
+def _form_of(kind: type) -> Form:
     if issubclass(kind, (str, bytes, bytearray, memoryview, Whole)):
         return Form.OBJECT
     if is_number(kind):
@@ -63,6 +62,9 @@ def form_of(kind: type) -> Form:
     if dataclasses.is_dataclass(kind):
         return Form.DATACLASS
     return Form.SEQUENCE if issubclass(kind, Sequence) else Form.OBJECT
+
+
+form_of: Callable[[type], Form] = functools.lru_cache(256)(_form_of)
 
 
 class Walk(NamedTuple):

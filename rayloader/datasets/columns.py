@@ -156,7 +156,13 @@ def _decoded(array: pa.Array) -> pa.Array:
             array.values,
             pa.array(array.run_ends.to_numpy().searchsorted(rows, "right")),
         )
-    return widened(values).take(picks)
+    try:
+        return widened(values).take(picks)
+    except pa.ArrowNotImplementedError:  # `take` has no kernel for nested views and run ends
+        values = pa.concat_arrays([values, pa.nulls(1, values.type)])
+        starts = picks.cast(pa.int64()).fill_null(len(values) - 1)
+        ones = np.ones(len(picks), np.int64)
+        return pa.LargeListViewArray.from_arrays(starts, ones, values).flatten()
 
 
 def _tensors(column: Any, kind: pa.FixedShapeTensorType) -> Column:
@@ -183,22 +189,33 @@ def _lists(array: pa.Array, nulls: Nulls, path: str, fills: Fills, fill: Any) ->
     except BadValueError as error:
         error.position = row_of(offsets, error.position)
         raise
+    return _nest(column, offsets, size, nulls, path, fills, fill)
 
-    def nest(column: Column, path: str, fill: Any) -> Column:
-        fill = fills.get(path, fill)
-        if isinstance(column, dict):
-            return {name: nest(child, f"{path}.{name}", fill) for name, child in column.items()}
-        if isinstance(column, list):
-            rows = [column[start:stop] for start, stop in pairwise(offsets.tolist())]
-            return _replace(rows, nulls, None)
-        if size is not None and isinstance(column, np.ndarray):
-            return column.reshape(len(array), size, *column.shape[1:])
-        if size is not None or nulls is None or not nulls.any():
-            return Ragged(column, offsets)
-        value = null_value(path, column.dtype, fill, int(nulls.argmax()))
-        return Ragged(column, offsets, nulls, value)
 
-    return nest(column, path, fill)
+def _nest(
+    items: Column,
+    offsets: np.ndarray,
+    size: int | None,
+    nulls: Nulls,
+    path: str,
+    fills: Fills,
+    fill: Any,
+) -> Column:
+    """Converted `items` cut into rows. `size` is that of a fixed-size list."""
+    fill = fills.get(path, fill)
+    if isinstance(items, dict):
+        return {
+            name: _nest(child, offsets, size, nulls, f"{path}.{name}", fills, fill)
+            for name, child in items.items()
+        }
+    if isinstance(items, list):
+        rows = [items[start:stop] for start, stop in pairwise(offsets.tolist())]
+        return _replace(rows, nulls, None)
+    if size is not None and isinstance(items, np.ndarray):
+        return items.reshape(len(offsets) - 1, size, *items.shape[1:])
+    if size is not None or nulls is None or not nulls.any():
+        return Ragged(items, offsets)
+    return Ragged(items, offsets, nulls, null_value(path, items.dtype, fill, int(nulls.argmax())))
 
 
 def _items(array: pa.Array, nulls: Nulls) -> tuple[pa.Array, np.ndarray]:

@@ -168,9 +168,10 @@ def _filled_dictionary(array: pa.Array, path: str, fills: Fills, fill: Any) -> p
     indices, words = array.indices, _filled(array.dictionary, path, fills, fill)
     if indices.null_count and fill is not None and not pa.types.is_nested(words.type):
         word = _filled(pa.nulls(1, words.type), path, fills, fill)
-        code = pc.index(widened(words), widened(word)[0]).as_py()
-        if code < 0:
-            code, words = len(words), pa.concat_arrays([words, word])
+        known, (wanted,) = words.to_pylist(), word.to_pylist()
+        code = [*known, wanted].index(wanted)
+        if code == len(words):
+            words = pa.concat_arrays([words, word])
         if code > np.iinfo(str(indices.type)).max:
             indices = indices.cast(pa.int64())
         indices = pc.fill_null(indices, code)
