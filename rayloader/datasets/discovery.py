@@ -12,7 +12,7 @@ from urllib.parse import unquote
 
 from pyarrow.fs import FileType
 
-from rayloader.datasets.storage import Store, Stores
+from rayloader.datasets.storage import Store, Stores, is_hidden
 from rayloader.errors import DataError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -24,8 +24,8 @@ _SIDE_FILE = re.compile(
     re.IGNORECASE,
 )
 _TABLE_LOGS = {
-    "Delta Lake": re.compile(r"(^|/)_delta_log/"),
-    "Hudi": re.compile(r"(^|/)\.hoodie/"),
+    "Delta Lake": re.compile(r"(^|/)_delta_log(/|$)"),
+    "Hudi": re.compile(r"(^|/)\.hoodie(/|$)"),
     "Iceberg": re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$"),
 }
 
@@ -85,11 +85,6 @@ def _expand(store: Store, path: str, format: Format) -> list[Found]:
     return store.attempt(path, search)
 
 
-def _hidden(name: str) -> bool:
-    """Markers and scratch folders: `_SUCCESS`, `.part.crc`, `_temporary`; but not `_day=3`."""
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
-
-
 def _visible_below(store: Store, folder: str) -> Iterator[tuple[str, bool]]:
     for path, is_folder in store.listing(folder, recursive=True):
         relative = path.lstrip("/")[len(folder.strip("/")) :].strip("/")
@@ -99,7 +94,7 @@ def _visible_below(store: Store, folder: str) -> Iterator[tuple[str, bool]]:
                     f"{store.name(folder)} holds a {table} table, whose folder keeps deleted and "
                     f"outdated rows too. Ask {table} for the current files and pass that list."
                 )
-        if not any(map(_hidden, relative.split("/"))):
+        if not any(map(is_hidden, relative.split("/"))):
             yield path, is_folder
 
 
@@ -158,7 +153,7 @@ def _matches(store: Store, folder: str, pattern: list[str]) -> Iterator[str]:
         name = posixpath.basename(path.rstrip("/"))
         if name != part and not fnmatch.fnmatchcase(name, part):
             continue
-        if _hidden(name) and name[0] != part[0]:
+        if is_hidden(name) and name[0] != part[0]:
             continue
         if is_folder:
             yield from _matches(store, path, rest)

@@ -30,7 +30,8 @@ from rayloader.order import Indices, boundaries, run_of
 
 T = TypeVar("T")
 
-_CONCURRENT_FOOTERS = 32
+_REMOTE_THREADS = 32
+_LOCAL_THREADS = 4  # some, for network file systems; more only queue for the GIL
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -186,15 +187,23 @@ class FileSource(Source):
         return [(self.files[i].name, row) for i, row in zip(which.tolist(), within, strict=True)]
 
     def _open_all(self, found: Sequence[Found]) -> list[tuple[Stat, Footer]]:
+        """Each file's footer. Equal schemas are one object."""
+        schemas: dict[bytes, pa.Schema] = {}
+
         def describe(at: Found) -> tuple[Stat, Footer]:
             stat = at.store.stat(at.path)
             with at.store.open(at.path, stat.size) as handle:
-                return stat, self._read_footer(handle, stat.size, at.store.name(at.path))
+                footer = self._read_footer(handle, stat.size, at.store.name(at.path))
+            schema = footer.schema.remove_metadata()
+            shared = schemas.setdefault(schema.serialize().to_pybytes(), schema)
+            return stat, footer._replace(schema=shared)
 
         def attempt(at: Found) -> tuple[Stat, Footer]:
             return at.store.attempt(at.path, partial(describe, at))
 
-        with ThreadPoolExecutor(_CONCURRENT_FOOTERS, "rayloader-footer") as pool:
+        local = all(at.store.local for at in found)
+        threads = _LOCAL_THREADS if local else _REMOTE_THREADS
+        with ThreadPoolExecutor(threads, "rayloader-footer") as pool:
             return list(pool.map(attempt, found))
 
     def _settle_schema(self, schemas: Sequence[pa.Schema], columns: Sequence[str] | None) -> None:
@@ -203,8 +212,7 @@ class FileSource(Source):
         pairs = [pair for pair in pairs if pair[0].rows] or [max(pairs, key=lambda p: len(p[1]))]
         kinds: dict[Hashable, tuple[File, pa.Schema]] = {}  # the first file of each shape
         for file, schema in pairs:
-            shape = schema.remove_metadata().serialize().to_pybytes()
-            kinds.setdefault((shape, *file.partition), (file, schema))
+            kinds.setdefault((id(schema), *file.partition), (file, schema))
         owners: dict[str, File] = {}
         for file, schema in kinds.values():
             for name in [*schema.names, *file.partition]:
@@ -254,12 +262,18 @@ class FileSource(Source):
                 f"{file.name} is damaged: group {group} gave {len(table):,} rows where its footer "
                 f"promises {stop - start:,}. Write or copy the file again."
             )
-        columns = [
-            conform(stored[field.name], field.type)
-            if field.name in stored
-            else partitions.column(file.partition[field.name], field.type, stop - start)
-            for field in self.schema
-        ]
+        columns = []
+        for name, type in zip(self.schema.names, self.schema.types, strict=True):
+            if name not in stored:
+                columns.append(partitions.column(file.partition[name], type, stop - start))
+                continue
+            try:
+                columns.append(conform(stored[name], type))
+            except pa.ArrowInvalid as error:
+                raise DataError(
+                    f'{file.name}: column "{name}" does not fit {type}, the type that it shares '
+                    f"with the other files ({error}). Rewrite the files with one type."
+                ) from None
         return pa.Table.from_arrays(columns, schema=self.schema)
 
     def _estimate(self, names: list[str]) -> float:

@@ -64,8 +64,8 @@ class ParquetSource(FileSource):
         if raw is None:
             raise misfit(handle, name, PARQUET)
         try:
-            metadata = _parse(raw)
-            schema = open_reader(pa.BufferReader(raw), metadata).schema_arrow
+            reader = open_reader(pa.BufferReader(raw))
+            metadata, schema = reader.metadata, reader.schema_arrow
         except (OSError, pa.ArrowException) as error:
             raise DataError(
                 f"{name} has a damaged footer ({str(error).strip()}). Write or copy it again."
@@ -115,18 +115,12 @@ def _footer_bytes(handle: pa.NativeFile, size: int) -> bytes | None:
     return bytes(handle.read_at(length, size - 8 - length)) + tail
 
 
-def _parse(raw: bytes) -> pq.FileMetaData:
-    reader = pq.ParquetReader()
-    reader.open(pa.BufferReader(raw))
-    return reader.metadata
-
-
 def _metadata(file: File, stat: Stat) -> pq.FileMetaData:
     def load() -> pq.FileMetaData:
         with file.store.open(file.path, file.size) as handle:
             raw = _footer_bytes(handle, file.size)
         if raw is None or digest(raw) != file.hash:
             raise changed(file, "its footer is another")
-        return _parse(raw)
+        return open_reader(pa.BufferReader(raw)).metadata
 
     return _footers.get((file.path, stat, file.hash), load)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,15 +15,19 @@ from rayloader.datasets.files import File
 from rayloader.datasets.source import PIECE_BYTES
 from rayloader.errors import DataError
 
+# Over 2 GB of binary inside a struct or list, which pyarrow cannot split by itself.
+_TOO_LARGE = re.compile("chunked array outputs|offset overflow|index overflow")
 _SKIP_ROWS = 1024
 _LEAST_BUFFER = 64 << 10
 _MOST_BUFFER = 8 << 20
 
 
-def open_reader(handle: pa.NativeFile, metadata: pq.FileMetaData, **options: Any) -> Any:
-    """pyarrow's reader, with no second look at the footer."""
+def open_reader(
+    handle: pa.NativeFile, metadata: pq.FileMetaData | None = None, **options: Any
+) -> Any:
+    """pyarrow's reader. Given `metadata`, it does not look at the footer."""
     # Spark's int96 timestamps are microseconds, and reach years that nanoseconds cannot.
-    if _from_spark(metadata):
+    if metadata is not None and _from_spark(metadata):
         options["coerce_int96_timestamp_unit"] = "us"
     reader = pq.ParquetReader()
     reader.open(
@@ -32,6 +37,8 @@ def open_reader(handle: pa.NativeFile, metadata: pq.FileMetaData, **options: Any
         arrow_extensions_enabled=True,
         **options,
     )
+    if metadata is None and _from_spark(reader.metadata):
+        return open_reader(handle, reader.metadata, **options)
     return reader
 
 
@@ -83,20 +90,21 @@ class Cursor:
         while True:
             try:
                 return self._read(start, stop)
-            except pa.ArrowNotImplementedError as error:
-                # Over 2 GB of binary inside a struct or list, which pyarrow cannot split itself.
-                if "chunked" not in str(error) or self._step == 1:
-                    raise
-                self._step = max(1, min(self._step, stop - start) // 8)
-                self._rewind()
-            except (OSError, pa.ArrowInvalid) as error:
+            except (OSError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
+                problem = str(error).strip().rstrip(".")
+                if self._step > 1 and _TOO_LARGE.search(problem):
+                    self._step = max(1, min(self._step, max(stop - start, _SKIP_ROWS)) // 8)
+                    self._rewind()
+                    continue
                 file = self.group.file
                 from_storage = getattr(error, "errno", None) or not file.store.local
-                if from_storage and "CRC" not in str(error):
+                if isinstance(error, NotImplementedError) or (
+                    from_storage and "CRC" not in problem
+                ):
                     raise
                 raise DataError(
-                    f"{file.name} is damaged in row group {self.group.number}: "
-                    f"{str(error).strip().rstrip('.')}. Write or copy the file again."
+                    f"{file.name} is damaged in row group {self.group.number}: {problem}. "
+                    "Write or copy the file again."
                 ) from None
 
     def _rewind(self) -> None:

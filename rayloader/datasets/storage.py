@@ -19,8 +19,9 @@ T = TypeVar("T")
 _PYARROW_SCHEMES = {"s3", "gs", "gcs", "hdfs", "viewfs", "abfs", "abfss"}
 # A secret key may hold "/", so the login runs to the "@" unless the colon introduces a port.
 _URI = re.compile(
-    r"(?P<scheme>[a-zA-Z][\w+.:-]*)://(?:(?P<login>[^/@]*:(?!\d+/)[^@]*|[^/@]*)@)?"
-    r"(?P<path>.*?)(?:\?(?P<query>[\w.-]+=[^/=&]*(?:&.*)?|[\w.-]+=.*))?",
+    r"(?P<scheme>(?P<s3>s3)|[a-zA-Z][\w+.:-]*)://"
+    r"(?:(?P<login>[^/@]*:(?(s3)|(?!\d+/))[^@]*|[^/@]*)@)?"
+    r"(?P<path>.*?)(?:\?(?P<query>[\w.-]+=.*))?",
     re.DOTALL,
 )
 _SECRET_NAME = re.compile("key|secret|token|passw|credential|sig|auth", re.IGNORECASE)
@@ -61,7 +62,7 @@ class Store:
         # An ETag tells apart two writes within one second; only an open file gives it.
         with self.filesystem.open_input_file(path) as handle:
             tags = handle.metadata()
-            if tag := tags.get("ETag") or tags.get("etag"):
+            if tag := tags.get("ETag") or tags.get("generation"):
                 return Stat(handle.size(), tag.decode())
         info = self.filesystem.get_file_info(path)
         return Stat(info.size, str(info.mtime_ns))
@@ -79,12 +80,18 @@ class Store:
         except FileNotFoundError:
             problem = "does not exist. Check the path."
         except Exception as error:  # each client library has errors of its own
-            problem = f"cannot be read: {type(error).__name__}: {self.scrub(str(error).strip())}"
+            problem = f"cannot be read: {type(error).__name__}: {self._scrub(error, path)}"
         # Raised out here so that the client's error, which may quote a key, is not chained.
         raise DataError(f"{self.name(path)} {problem}")
 
-    def scrub(self, text: str) -> str:
-        return _scrub(text, (*self._secrets, *_secrets_in(self._options())))
+    def _scrub(self, error: Exception, path: str) -> str:
+        uri = _URI.fullmatch(path)  # over HTTP, a path is a whole URL with its signature
+        secrets = (
+            *self._secrets,
+            *_secrets_in(self._options()),
+            *(_secrets_of(uri) if uri else ()),
+        )
+        return _scrub(str(error).strip(), secrets)
 
     def _options(self) -> Any:
         native = isinstance(self.filesystem, pafs.S3FileSystem | pafs.GcsFileSystem)
@@ -98,6 +105,18 @@ class LocalStore(Store):
 
     def __init__(self) -> None:
         super().__init__(pafs.LocalFileSystem())
+
+    def listing(self, folder: str, recursive: bool) -> list[tuple[str, bool]]:
+        # pyarrow's listing drops a broken link without a word, and its rows with it.
+        with os.scandir(folder) as entries:
+            found = [(entry.path, entry.is_dir()) for entry in entries]
+        below = [path for path, is_folder in found if recursive and is_folder]
+        return found + [
+            entry
+            for path in below
+            if not is_hidden(os.path.basename(path))
+            for entry in self.listing(path, recursive)
+        ]
 
     def stat(self, path: str) -> Stat:
         status = os.stat(path)
@@ -152,6 +171,9 @@ class _RangeReader(io.RawIOBase):
         self._filesystem, self._path, self._size = filesystem, path, size
         self._position = 0
 
+    def readable(self) -> bool:
+        return True
+
     def seek(self, offset: int, whence: int = 0) -> int:
         self._position = offset + (0, self._position, self._size)[whence]
         return self._position
@@ -160,6 +182,8 @@ class _RangeReader(io.RawIOBase):
         start = self._position
         end = self._size if size < 0 else min(self._size, start + size)
         data = self._filesystem.cat_file(self._path, start=start, end=end) if start < end else b""
+        if len(data) > max(0, end - start):
+            raise OSError("the server ignores byte ranges, so download the file first")
         self._position += len(data)
         return data
 
@@ -228,6 +252,11 @@ class Stores:
         return FsspecStore(
             filesystem, f"{protocol if isinstance(protocol, str) else protocol[0]}://"
         )
+
+
+def is_hidden(name: str) -> bool:
+    """Markers and scratch folders: `_SUCCESS`, `.part.crc`, `_temporary`; but not `_day=3`."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def redact(text: str) -> str:
