@@ -1,1 +1,69 @@
-"""A data loader for model training, with Ray actors as its workers."""
+"""A data loader for model training, with Ray actors as its workers.
+
+import rayloader as rl
+
+with rl.DataLoader(rl.read_parquet("data/train"), batch_size=256, shuffle=True) as loader:
+    for batch in loader:
+        ...
+"""
+
+from rayloader.batching.seeding import sample_rng
+from rayloader.collate import BatchCollector, Collate, OptimizedCollate, PadCollate, TensorStacker
+from rayloader.config import DataLoaderConfig, Placement, Skip
+from rayloader.datasets.dataset import Dataset
+from rayloader.datasets.huggingface import from_huggingface
+from rayloader.datasets.ipc import read_arrow
+from rayloader.datasets.memory import from_arrow, from_numpy
+from rayloader.datasets.mixture import Mixture, mix
+from rayloader.datasets.packing import pack
+from rayloader.datasets.parquet import read_parquet
+from rayloader.errors import (
+    DataError,
+    RayLoaderError,
+    RayLoaderWarning,
+    RowRef,
+    WorkerDiedError,
+    WorkerError,
+    WorkerTimeoutError,
+)
+from rayloader.iterator import BatchIterator
+from rayloader.loader import DataLoader, split_dataloader
+from rayloader.order.strategies import BatchStrategy, FixedBatchStrategy, TokenBudget
+from rayloader.stats import LoaderStats
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchCollector",
+    "BatchIterator",
+    "BatchStrategy",
+    "Collate",
+    "DataError",
+    "DataLoader",
+    "DataLoaderConfig",
+    "Dataset",
+    "FixedBatchStrategy",
+    "LoaderStats",
+    "Mixture",
+    "OptimizedCollate",
+    "PadCollate",
+    "Placement",
+    "RayLoaderError",
+    "RayLoaderWarning",
+    "RowRef",
+    "Skip",
+    "TensorStacker",
+    "TokenBudget",
+    "WorkerDiedError",
+    "WorkerError",
+    "WorkerTimeoutError",
+    "from_arrow",
+    "from_huggingface",
+    "from_numpy",
+    "mix",
+    "pack",
+    "read_arrow",
+    "read_parquet",
+    "sample_rng",
+    "split_dataloader",
+]

@@ -65,6 +65,21 @@ class BadValueError(DataError):
         return DataError(f"{row}: {self}", [row])
 
 
+class UnreadableError(BadValueError):
+    """A row lies in a file that cannot be read. The message names the file already."""
+
+    def at(self, row: RowRef) -> DataError:
+        return DataError(str(self), [row])
+
+
+class UnfitError(DataError, ValueError):
+    """Data whose shape or size does not fit the settings: either of the two may be at fault."""
+
+
+class UnplaceableError(RayLoaderError, ValueError):
+    """Workers that the cluster cannot hold: the settings or the cluster may be at fault."""
+
+
 def summarize(rows: Sequence[RowRef], most: int = 4) -> str:
     """The first few files of `rows`, each with its first few rows."""
     by_file: dict[str | None, list[int]] = {}

@@ -75,9 +75,7 @@ def _window_turns(order: Order, ticks: Indices) -> Indices:
     """The places in `ticks` at which some track turns to its next window."""
     tracks, serials = order.windows(ticks)
     turns = [
-        at[1:][np.diff(serials[at]) != 0]
-        for track, at in grouped(tracks)
-        if order.moves_on(track)
+        at[1:][np.diff(serials[at]) != 0] for track, at in grouped(tracks) if order.moves_on(track)
     ]
     return np.unique(np.concatenate([np.empty(0, np.int64), *turns]))
 

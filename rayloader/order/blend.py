@@ -137,9 +137,8 @@ class MixedOrder(Order):
 
     def lane_keys(self, ticks: Indices) -> Indices:
         keys = np.empty_like(ticks)
-        for source, at, draws in self._draws(ticks):
-            order = self._sources[source]
-            keys[at] = (draws % order.size if order.windowed else draws) * self._stride % self.lanes
+        for _, at, draws in self._draws(ticks):
+            keys[at] = draws % self.lanes * self._stride % self.lanes
         return keys
 
     def _draws(self, ticks: Indices) -> Iterator[tuple[int, Indices, Indices]]:

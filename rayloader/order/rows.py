@@ -21,7 +21,8 @@ from rayloader.order import Indices, boundaries, grouped, run_of
 from rayloader.order.permutation import key, permutation, permute
 
 Window: TypeAlias = tuple[int, int]
-"""`(track, serial)`. A track is a lane of a source; it passes through its windows one by one."""
+"""`(track, serial)`. A track is a source's ticks modulo its lanes: one lane in each epoch, read by
+the same rank in all of them. It passes through its windows one by one."""
 
 
 class Order(ABC):
@@ -91,7 +92,7 @@ class SourceOrder(Order):
         slots = np.empty_like(ticks)
         for number, at in grouped(serials * self.lanes + lanes):
             serial, lane = divmod(number, self.lanes)
-            start, stop = self._stretch((lane, serial))
+            start, stop = self._stretch(lane, serial)
             within = depths[at] - (start - self._lane_bounds[lane])
             on_line = start + permute(within, stop - start, key(self._seed, "window", lane, serial))
             bounds, shifts = self._line(serial // self._per_lane)
@@ -100,15 +101,17 @@ class SourceOrder(Order):
         return slots
 
     def windows(self, ticks: Indices) -> tuple[Indices, Indices]:
-        return self._place(ticks)[:2]
+        return ticks % self.lanes, self._place(ticks)[1]
 
     def spans(self, window: Window) -> tuple[Indices, Indices]:
-        start, stop = self._stretch(window)
+        track, serial = window
+        epoch = serial // self._per_lane
+        start, stop = self._stretch((track - epoch * self.size) % self.lanes, serial)
         if start == stop:
             return np.empty(0, np.int64), np.empty(0, np.int64)
         if not self.windowed:
             return np.array([start]), np.array([stop])
-        bounds, shifts = self._line(window[1] // self._per_lane)
+        bounds, shifts = self._line(epoch)
         first, last = run_of(bounds, np.array([start, stop - 1]))
         cuts = np.clip(bounds[first : last + 2], start, stop)
         return cuts[:-1] + shifts[first : last + 1], cuts[1:] + shifts[first : last + 1]
@@ -130,9 +133,9 @@ class SourceOrder(Order):
         numbers = np.maximum(depths // (short + 1), (depths - longer) // max(1, short))
         return lanes, epochs * self._per_lane + numbers, depths
 
-    def _stretch(self, window: Window) -> tuple[int, int]:
+    def _stretch(self, lane: int, serial: int) -> tuple[int, int]:
         """Where the window starts and stops on the epoch's line of groups."""
-        lane, number = window[0], window[1] % self._per_lane
+        number = serial % self._per_lane
         short, longer = divmod(int(self._lane_bounds[1]), self._per_lane)
         first, end = self._lane_bounds[lane : lane + 2].tolist()
         start, stop = (first + n * short + min(n, longer) for n in (number, number + 1))

@@ -104,7 +104,9 @@ class FixedPlan(Plan):
         shares = boundaries(np.bincount(ticks % self._world, minlength=self._world))
         if self._order.lanes > 1:
             keys = self._order.lane_keys(ticks)
-            ticks = ticks[np.argsort(ticks % self._order.lanes if keys is None else keys, stable=True)]
+            ticks = ticks[
+                np.argsort(ticks % self._order.lanes if keys is None else keys, stable=True)
+            ]
         return np.sort(ticks[shares[self._rank] : shares[self._rank + 1]])
 
     def _repeat(self, tick: int) -> Indices:

@@ -1,0 +1,100 @@
+"""Random numbers that follow from a place in the order, whichever process draws them."""
+
+from __future__ import annotations
+
+import importlib.abc
+import importlib.machinery
+import random
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from rayloader.order.permutation import key
+
+
+class _Place(threading.local):
+    seed: int | None = None
+    stage = "sample"
+    tick = 0
+    drawn: tuple[tuple[int, str, int], np.random.Generator] | None = None
+
+
+place = _Place()
+"""What this thread is working on. The builder moves it along."""
+
+
+def sample_rng() -> np.random.Generator:
+    """A generator keyed by the loader's seed and the current sample's place in the order.
+
+    The same sample gets the same numbers with any worker count, batch size or world size, and new
+    ones each epoch. Calls for one sample share a generator. In a `collate_fn`, a `batch_transform`
+    or `__getitems__` it is keyed by the batch. Outside a loader it is freshly seeded.
+    """
+    if place.seed is None:
+        return np.random.default_rng()
+    here = place.seed, place.stage, place.tick
+    if place.drawn is None or place.drawn[0] != here:
+        place.drawn = here, np.random.default_rng(key(*here))
+    return place.drawn[1]
+
+
+@contextmanager
+def seeded(seed: int, tick: int, restore: bool) -> Iterator[None]:
+    """Seed the global generators for the batch at `tick`; with `restore`, put them back after."""
+    outer = place.seed, place.stage, place.tick, place.drawn
+    torch = sys.modules.get("torch")
+    if restore:
+        states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    value = key(seed, "batch", tick)
+    random.seed(value)
+    np.random.seed([value >> 32, value & 0xFFFFFFFF, 1])  # the 1 keeps it unlike `random`'s
+    late = None
+    if torch is None:
+        sys.meta_path.insert(0, late := _SeedTorchOnImport(value))
+    else:
+        torch.default_generator.manual_seed(value)
+    place.seed, place.stage, place.tick, place.drawn = seed, "batch", tick, None
+    try:
+        yield
+    finally:
+        place.seed, place.stage, place.tick, place.drawn = outer
+        if late is not None:
+            sys.meta_path.remove(late)
+        if restore:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
+            if torch is not None:
+                torch.set_rng_state(states[2])
+            elif "torch" in sys.modules:
+                sys.modules["torch"].default_generator.seed()
+
+
+class _SeedTorchOnImport(importlib.abc.MetaPathFinder):
+    """Seeds torch for user code that imports it in mid-batch, without importing it for the rest."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_seed(module: Any) -> None:
+            del loader.exec_module
+            python_state = random.getstate()
+            execute(module)
+            random.setstate(python_state)  # as if torch had been there all along
+            module.default_generator.manual_seed(self._seed)
+
+        loader.exec_module = execute_and_seed
+        return spec

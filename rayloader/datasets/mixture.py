@@ -1,0 +1,174 @@
+"""Several datasets drawn from in fixed proportions."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayloader.config import whole_number
+from rayloader.datasets.columns import fill_table
+from rayloader.datasets.dataset import Dataset
+from rayloader.datasets.indexed import check_indexable
+from rayloader.datasets.promotion import promote
+from rayloader.errors import DataError
+from rayloader.order import grouped
+from rayloader.order.blend import Blend, quantize
+
+
+class Mixture:
+    """What `mix` and `Dataset.resample` return. It goes straight to `DataLoader`."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, Any],
+        weights: Mapping[str, float],
+        num_rows: int | None,
+        source_column: str | None,
+    ) -> None:
+        _check_sources(sources)
+        _check_weights(sources, weights)
+        # By name, so that the order does not depend on how the dicts were written.
+        self.sources = {name: sources[name] for name in sorted(sources)}
+        self.weights = {name: float(weights[name]) for name in self.sources}
+        self.source_column = source_column
+        if num_rows is None:
+            self._size = sum(len(sources[name]) for name in sources if weights[name])
+        else:
+            self._size = whole_number("num_rows", num_rows, least=1)
+        arrow = isinstance(next(iter(sources.values())), Dataset)
+        self.schema: pa.Schema | None = _common_schema(sources) if arrow else None
+        self._fills = _common_fills(sources) if arrow else {}
+        self._shares = quantize(list(self.weights.values()))
+        if self.schema is not None and source_column in self.schema.names:
+            raise ValueError(f'source_column="{source_column}" is already a column of the sources')
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __repr__(self) -> str:
+        return f"Mixture({self._size:,} rows an epoch, weights={self.weights})"
+
+    def __getitem__(self, index: int) -> Any:
+        """The sample at this place of the first epoch without shuffling."""
+        if not -self._size <= operator.index(index) < self._size:
+            raise IndexError(f"index {index:,} is outside a mixture of {self._size:,} rows")
+        ((number, _, draws),) = Blend(self._shares).deal(np.array([index % self._size]))
+        name = list(self.sources)[number]
+        sample = self.sources[name][int(draws[0]) % len(self.sources[name])]
+        return {**sample, self.source_column: name} if self.source_column else sample
+
+
+def mix(
+    sources: Mapping[str, Any],
+    weights: Mapping[str, float],
+    num_rows: int | None = None,
+    *,
+    source_column: str | None = None,
+) -> Mixture:
+    """Draw rows from named `sources` in the proportions of `weights`, which count rows.
+
+    An epoch has `num_rows` rows: by default as many as the sources with a weight hold together.
+    Each source is shuffled by itself, carries on from one epoch to the next, and repeats only after
+    all its rows were seen. `source_column` adds a column with the name of each row's source.
+    """
+    return Mixture(sources, weights, num_rows, source_column)
+
+
+def resample(
+    dataset: Dataset, by: str, weights: Mapping[Any, float] | None, num_rows: int | None
+) -> Mixture:
+    members: dict[Any, list[np.ndarray]] = {}
+    for indices, table in dataset.select_columns([by])._scan():
+        column = fill_table(table, dataset._fills)[by]
+        if pa.types.is_nested(column.type):
+            raise DataError(f'column "{by}" is {column.type}; resample needs one class a row')
+        if pa.types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        nulls = column.is_null(nan_is_null=True)
+        if pc.any(nulls).as_py():
+            ref = dataset._refs(indices[[pc.index(nulls, True).as_py()]])[0]
+            raise DataError(
+                f'{ref}: column "{by}" is null, so the row has no class. Pass '
+                f'fill_nulls={{"{by}": ...}}, or drop such rows with dataset.filter(...).',
+                [ref],
+            )
+        coded = column.combine_chunks().dictionary_encode()
+        for code, at in grouped(coded.indices.to_numpy()):
+            members.setdefault(coded.dictionary[code].as_py(), []).append(indices[at])
+    if weights is None:
+        weights = dict.fromkeys(members, 1.0)
+    if set(weights) != set(members):
+        raise ValueError(
+            f'weights must name exactly the classes in column "{by}". Without a weight: '
+            f"{[c for c in members if c not in weights]}; "
+            f"not in the data: {[c for c in weights if c not in members]}. "
+            "A weight of 0 leaves a class out."
+        )
+    sources = {str(c): dataset.select(np.sort(np.concatenate(at))) for c, at in members.items()}
+    shares = {str(c): weights[c] for c in members}
+    return Mixture(sources, shares, len(dataset) if num_rows is None else num_rows, None)
+
+
+def _check_sources(sources: Mapping[str, Any]) -> None:
+    if not isinstance(sources, Mapping) or not all(isinstance(name, str) for name in sources):
+        raise TypeError('mix takes named sources, such as {"web": web, "code": code}')
+    if not sources:
+        raise ValueError("a mixture needs at least one source with rows")
+    for name, source in sources.items():
+        if isinstance(source, Mixture):
+            raise TypeError(f'source "{name}" is a mixture. List its sources in this one instead.')
+        check_indexable(source)
+        if not len(source):
+            raise ValueError(f'source "{name}" has no rows. Leave it out of the mixture.')
+    plain = [name for name, source in sources.items() if not isinstance(source, Dataset)]
+    if 0 < len(plain) < len(sources):
+        raise TypeError(
+            f"sources {plain} are Python datasets and the others are Arrow-backed. A mixture takes "
+            "one kind: convert them with from_arrow, from_numpy or from_huggingface."
+        )
+
+
+def _check_weights(sources: Mapping[str, Any], weights: Mapping[str, float]) -> None:
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict with the keys {list(sources)}, not {weights!r}")
+    if set(weights) != set(sources):
+        raise ValueError(f"weights names {list(weights)}, but the sources are {list(sources)}")
+    for name, weight in weights.items():
+        if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < math.inf:
+            raise ValueError(f'the weight of "{name}" must be a number from 0 up, not {weight!r}')
+    if not any(weights.values()):
+        raise ValueError("all weights are 0, so there is nothing to draw from")
+
+
+def _common_schema(sources: Mapping[str, Dataset]) -> pa.Schema:
+    (first, dataset), *others = sources.items()
+    schema = dataset.schema
+    for name, other in others:
+        if set(other.schema.names) != set(schema.names):
+            raise DataError(
+                f'source "{first}" has the columns {schema.names}, and "{name}" has '
+                f"{other.schema.names}. Give them the same with columns=[...] or select_columns."
+            )
+    fields = [
+        promote([(f'source "{name}"', ds.schema.field(column)) for name, ds in sources.items()])
+        for column in schema.names
+    ]
+    return pa.schema(fields)
+
+
+def _common_fills(sources: Mapping[str, Dataset]) -> dict[str, Any]:
+    (first, dataset), *others = sources.items()
+    for name, other in others:
+        if other._fills != dataset._fills:
+            raise ValueError(
+                f'source "{first}" has fill_nulls={dataset._fills}, and "{name}" has '
+                f"{other._fills}. A mixture's sources must have the same."
+            )
+    return dataset._fills

@@ -1,0 +1,83 @@
+"""Which rank this process is, and of how many."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any, NamedTuple
+
+from rayloader.config import usable_cpus, whole_number
+
+
+class Ranks(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def resolve(rank: int | None, world_size: int | None, distributed: Any) -> Ranks:
+    """The ranks that the loader's three keywords stand for."""
+    if rank is not None or world_size is not None:
+        if rank is None or world_size is None:
+            raise ValueError("rank and world_size go together: pass both, or distributed=True")
+        if distributed not in (None, False):
+            raise ValueError("pass either rank and world_size, or distributed, not both")
+        given = Ranks(whole_number("rank", rank, 0), whole_number("world_size", world_size, 1))
+        if given.rank >= given.world_size:
+            raise ValueError(f"rank must be below world_size ({world_size}), not {rank}")
+        return given
+    if distributed is False:
+        return Ranks(0, 1)
+    if distributed is not None and distributed is not True:
+        return _of_group(distributed)
+    launcher, found = _detect()
+    if distributed is None and found.world_size > 1:
+        raise ValueError(
+            f"{launcher} says that this process is rank {found.rank} of {found.world_size}, but the "
+            "loader was given no rank, so every rank would train on the same batches. Pass "
+            "distributed=True (or rank and world_size); or distributed=False if each process is "
+            "meant to see all the data."
+        )
+    return found
+
+
+def auto_workers(user_code: bool) -> int:
+    """A worker for each CPU of this rank's share of the host, less one for the trainer."""
+    cpus = usable_cpus()
+    if cpus == os.cpu_count() or "SLURM_STEP_ID" not in os.environ:
+        tasks = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "1").split(",")[0].split("(")[0]
+    else:
+        tasks = "1"  # Slurm has bound this task to its own CPUs
+    share = cpus // int(os.environ.get("LOCAL_WORLD_SIZE", tasks))
+    # Without user code a few workers already give more than the trainer can take in.
+    return max(1, min(share - (share > 2), 32 if user_code else 4))
+
+
+def _of_group(group: Any) -> Ranks:
+    torch = sys.modules.get("torch.distributed")
+    if torch is None or not isinstance(group, torch.ProcessGroup):
+        raise TypeError(
+            "distributed must be True, False or a torch process group that this process belongs "
+            f"to, not {group!r}"
+        )
+    return Ranks(torch.get_rank(group), torch.get_world_size(group))
+
+
+def _detect() -> tuple[str, Ranks]:
+    """Frameworks that were never imported cannot have been set up, so none is imported here."""
+    torch, env = sys.modules.get("torch.distributed"), os.environ
+    if torch is not None and torch.is_available() and torch.is_initialized():
+        return "torch.distributed", Ranks(torch.get_rank(), torch.get_world_size())
+    if (train := sys.modules.get("ray.train")) is not None:
+        try:
+            context = train.get_context()
+            return "Ray Train", Ranks(context.get_world_rank(), context.get_world_size())
+        except (RuntimeError, DeprecationWarning):
+            pass  # not in a training function
+    if "RANK" in env and "WORLD_SIZE" in env:
+        return "torchrun (RANK, WORLD_SIZE)", Ranks(int(env["RANK"]), int(env["WORLD_SIZE"]))
+    # A batch script has SLURM_NTASKS too, but is one process until it calls srun.
+    in_batch_script = "SLURM_JOB_NODELIST" in env and "SLURM_STEP_NUM_TASKS" not in env
+    tasks = env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS")
+    if tasks and "SLURM_PROCID" in env and not in_batch_script:
+        return "Slurm", Ranks(int(env["SLURM_PROCID"]), int(tasks))
+    return "", Ranks(0, 1)

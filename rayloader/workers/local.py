@@ -1,0 +1,126 @@
+"""Local mode: the pool's twin in this process. Ray is never imported."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any
+
+import numpy as np
+
+from rayloader.batching.builder import Builder, is_builtin
+from rayloader.batching.work import Built, Recipe, Work
+from rayloader.datasets.blocks import Blocks, LoadReport
+from rayloader.errors import WorkerError
+from rayloader.tree import map_leaves
+from rayloader.workers.pool import LOAD_THREADS, Handed, Pool, WorkerInfo
+
+
+class LocalPool(Pool):
+    """User code runs in the calling thread, a batch at a time. Only reading is in the background."""
+
+    size = 1
+    inline = True
+
+    def __init__(self, recipe: Recipe, blocks: Blocks | None, defer: bool) -> None:
+        super().__init__()
+        self._recipe, self._blocks, self._defer = recipe, blocks, defer
+        self._builder: Builder | None = None
+        self._readers = ThreadPoolExecutor(LOAD_THREADS, "rayloader-read")
+        own_collate = recipe.collate is not None and not is_builtin(recipe.collate)
+        # What the user's code returns may be a view of something that it goes on using.
+        self._copies = own_collate or recipe.batch_transform is not None
+        self.workers[0] = WorkerInfo(0, socket.gethostname(), os.getpid())
+
+    def start(self) -> list[int]:
+        return []
+
+    def can_load(self) -> bool:
+        return True
+
+    def can_build(self) -> bool:
+        if self._builder is None:
+            try:
+                self._builder = Builder(self._recipe, self._blocks, shared=True, defer=self._defer)
+            except Exception as error:
+                raise construction_failed(self.workers[0], error) from error
+        return True
+
+    def load(self, worker: int, block: int) -> Future[tuple[Any, LoadReport]]:
+        assert self._blocks is not None
+        return self._readers.submit(self._blocks.load, block)
+
+    def build(self, worker: int, work: Work, handed: Handed) -> Future[Built]:
+        assert self._builder is not None
+        future: Future[Built] = Future()
+        future.set_result(build_here(self._builder, work, handed, self._copies))
+        return future
+
+    def forget(self, worker: int, blocks: list[int]) -> None:
+        if self._builder is not None and self._builder.shelf is not None:
+            self._builder.shelf.forget(blocks)
+
+    def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> list[Any]:
+        return list(self._readers.map(function, arguments))
+
+    def settle(self, run: int, busy: Mapping[Future[Any], int], grace: float) -> None:
+        wait(busy, grace)
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._builder = None
+
+
+def build_here(builder: Builder, work: Work, tables: Handed, copies: bool = False) -> Built:
+    """Build batches that stay in this process."""
+    for block, table in tables.items():
+        assert builder.shelf is not None
+        builder.shelf.add(block, table)
+    built = builder.build(work, bool, _copied) if copies else builder.build(work, bool)
+    if built.whole is not None:
+        built.nbytes = _nbytes(built.whole)
+    elif built.count:
+        sample = built.batches[:: -(-built.count // 4)]
+        built.nbytes = sum(map(_nbytes, sample)) * built.count // len(sample)
+    return built
+
+
+def construction_failed(worker: WorkerInfo, error: BaseException) -> WorkerError:
+    return WorkerError(
+        f"{worker} could not set up the transform, collate_fn or batch_transform: "
+        f"{type(error).__name__}: {error}. A class is built once in each worker, with no "
+        "arguments; to give it some, pass an instance."
+    )
+
+
+def _copied(batch: Any, stable: bool) -> Any:
+    torch = sys.modules.get("torch")
+
+    def copy(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            return np.array(leaf, order="C", subok=type(leaf) is not np.memmap)
+        return leaf.clone() if torch and isinstance(leaf, torch.Tensor) else leaf
+
+    return map_leaves(copy, batch)
+
+
+def _nbytes(batch: Any) -> int:
+    if isinstance(batch, Mapping):
+        return sum(map(_nbytes, batch.values()))
+    if isinstance(batch, list | tuple) and batch:
+        if isinstance(batch[0], str | bytes):
+            return sum(map(_nbytes, batch[:8])) * len(batch) // len(batch[:8])
+        return sum(map(_nbytes, batch))
+    if isinstance(batch, str | bytes):
+        return len(batch)
+    if hasattr(batch, "dtype") and hasattr(batch, "shape") and not hasattr(type(batch), "nbytes"):
+        return int(np.prod(batch.shape)) * int(batch.dtype.itemsize)
+    return int(batch.nbytes) if isinstance(batch, np.ndarray) or _has_size(batch) else 8
+
+
+def _has_size(leaf: Any) -> bool:
+    """Arrow tables and dense tensors know theirs."""
+    return hasattr(type(leaf), "nbytes") and "sparse" not in str(getattr(leaf, "layout", ""))
