@@ -8,7 +8,8 @@ loop moves them with `.to(non_blocking=True)`.
 
 Rate: the loop only takes batches. Wait: the loop runs a 20 ms kernel that depends on the batch and
 then synchronizes, as `loss.item()` does. Whatever that takes beyond the same loop on a batch that
-is already on the GPU counts as waiting. Each figure is the median of three runs.
+is already on the GPU counts as waiting. Each is the median of three runs. A further run gives the
+mean wait without each epoch's first step.
 """
 
 import argparse
@@ -34,7 +35,7 @@ def images(rng):
 
 
 def tabular(rng):
-    rows = 1 << 17
+    rows = 1 << 16
     features = {f"f{index}": rng.random(rows, np.float32) for index in range(40)}
     return {**features, "label": np.arange(rows)}, 1024
 
@@ -86,6 +87,18 @@ def seconds_a_batch(batches, seconds, step=lambda batch: None):
         return len([step(batch) for batch in batches])
 
     return seconds_a_call(epoch, seconds)
+
+
+def seconds_a_step_within_epochs(batches, seconds, step):
+    """Like `seconds_a_batch`, less each epoch's first step."""
+    gaps = []
+    while sum(gaps) < seconds:
+        ends = []
+        for batch in batches:
+            step(batch)
+            ends.append(time.perf_counter())
+        gaps.extend(np.diff(ends))
+    return statistics.mean(gaps)
 
 
 def make_step():
@@ -154,7 +167,7 @@ def main():
     machine = f"{torch.cuda.get_device_name()}, {os.cpu_count()} CPUs, torch {torch.__version__}"
     print(f"{machine}\npinned to GPU {link:.1f} GB/s, host copy on one core {host:.1f} GB/s")
     print(f"step {bare * 1e3:.2f} ms; targets: {0.8 * min(link, host):.1f} GB/s for images, 1%\n")
-    print("| Workload | Loader | GB/s | Rows/s | Wait |\n|---|---|---|---|---|")
+    print("| Workload | Loader | GB/s | Rows/s | Wait | Within an epoch |\n" + "|---" * 6 + "|")
 
     results = []
     for workload, (columns, batch_size) in workloads.items():
@@ -164,11 +177,11 @@ def main():
             assert np.array_equal(labels.cpu(), columns["label"]), f"{name} lost rows"
             alone = seconds_a_batch(loader, options.seconds)
             wait = 1 - bare / seconds_a_batch(loader, options.seconds, step)
+            within = 1 - bare / seconds_a_step_within_epochs(loader, options.seconds, step)
             rate, rows = batch_bytes / alone / 1e9, batch_size / alone
-            print(f"| {workload} | {name} | {rate:.2f} | {rows:,.0f} | {wait:.1%} |", flush=True)
-            results.append(
-                {"workload": workload, "loader": name, "gb_s": rate, "rows_s": rows, "wait": wait}
-            )
+            figures = {"gb_s": rate, "rows_s": rows, "wait": wait, "wait_within_epoch": within}
+            results.append({"workload": workload, "loader": name, **figures})
+            print(f"| {workload} | {name} | {rate:.2f} | {rows:,.0f} | {wait:.1%} | {within:.1%} |")
     if options.json:
         report = {"machine": machine, "link_gb_s": link, "host_gb_s": host, "results": results}
         options.json.write_text(json.dumps(report, indent=2) + "\n")

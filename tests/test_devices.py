@@ -260,3 +260,8 @@ def test_a_batch_transform_gets_tensors_and_its_result_goes_back_to_numpy():
 @pytest.mark.parametrize("tensor", [torch.ones(2).bfloat16(), torch.eye(2).to_sparse()])
 def test_tensors_that_numpy_cannot_hold_stay_tensors(tensor):
     assert to_numpy([tensor])[0] is tensor
+
+
+def test_a_packed_sequence_keeps_its_tensors_on_the_way_out_of_an_actor():
+    packed = torch.nn.utils.rnn.pack_sequence([torch.ones(2)])
+    assert to_numpy({"text": packed})["text"] is packed

@@ -14,10 +14,11 @@ import numpy as np
 import torch
 
 from rayloader.devices.casts import Casts
+from rayloader.devices.host import moves_itself
 from rayloader.devices.packing import Layout, Packer
 from rayloader.devices.ring import Event, Link, PinnedRing, RunAheadLimit
 from rayloader.devices.target import Feed, Target
-from rayloader.devices.tensors import TORCH_DTYPES, move, moves_itself, pin, to_tensor, to_tensors
+from rayloader.devices.tensors import TORCH_DTYPES, move, pin, to_tensor, to_tensors
 from rayloader.tree import Deferred, Path, map_with_paths
 
 _PACKED = object()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from rayloader.devices.casts import Casts, cast_array
 from rayloader.devices.target import Feed, Target
-from rayloader.tree import Path, map_leaves
+from rayloader.tree import Path, map_with_paths
 
 
 def to_format(batch: Any, batch_format: str, x64: bool | None = None) -> Any:
@@ -31,8 +32,23 @@ def to_format(batch: Any, batch_format: str, x64: bool | None = None) -> Any:
 
 
 def to_numpy(batch: Any) -> Any:
-    """`batch` with NumPy arrays for its JAX arrays and its dense tensors of NumPy's dtypes."""
-    return map_leaves(leaf_to_numpy, batch)
+    """`batch` with NumPy arrays for its JAX arrays and its dense tensors of NumPy's dtypes.
+
+    An object that moves itself keeps its tensors, which its methods rely on.
+    """
+    return map_with_paths(lambda _, leaf: leaf_to_numpy(leaf), batch, moves_itself)
+
+
+def moves_itself(value: Any) -> bool:
+    """Whether an object has its own way to a device, as `PackedSequence` has.
+
+    A mapping that has only `to`, such as `BatchEncoding`, just moves its values, and the ring
+    does that better.
+    """
+    kind = type(value)
+    return callable(getattr(kind, "pin_memory", None)) or (
+        callable(getattr(kind, "to", None)) and not isinstance(value, Mapping)
+    )
 
 
 def leaf_to_numpy(leaf: Any) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -77,18 +76,6 @@ def is_dense(tensor: torch.Tensor) -> bool:
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and dtype_name(tensor.dtype) in NUMBERS
-    )
-
-
-def moves_itself(value: Any) -> bool:
-    """Whether an object has its own way to a device, as `PackedSequence` has.
-
-    A mapping that has only `to`, such as `BatchEncoding`, just moves its values, and the ring
-    does that better.
-    """
-    kind = type(value)
-    return callable(getattr(kind, "pin_memory", None)) or (
-        callable(getattr(kind, "to", None)) and not isinstance(value, Mapping)
     )
 
 

@@ -10,9 +10,9 @@ import torch
 
 from rayloader.devices.casts import Casts, dtype_name, warn_of_rounding
 from rayloader.devices.cuda import CudaTarget
-from rayloader.devices.host import cast_leaf
+from rayloader.devices.host import cast_leaf, moves_itself
 from rayloader.devices.target import Feed, Target
-from rayloader.devices.tensors import move, moves_itself, pin, to_tensor
+from rayloader.devices.tensors import move, pin, to_tensor
 from rayloader.tree import Path, map_with_paths
 
 # torchrun comes first: under `srun torchrun`, Slurm counts the launchers, not the ranks.
