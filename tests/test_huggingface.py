@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import rayloader as rl
 from rayloader.datasets.huggingface import from_huggingface
 from rayloader.datasets.ipc import read_arrow
 from rayloader.datasets.parquet import read_parquet
@@ -122,6 +123,16 @@ def test_array_image_audio_and_label_columns_need_no_datasets_in_the_worker(
         print(pickle.load(open("dataset.pickle", "rb"))[3]["grid"].shape, "datasets" in sys.modules)
     """
     assert run_script(tmp_path, code)[0] == "(2, 3) False\n"
+
+
+def test_actors_batch_a_selection_in_its_own_order(hf, media, tmp_path, ray_session):
+    media.save_to_disk(tmp_path / "saved")
+    dataset = from_huggingface(hf.load_from_disk(tmp_path / "saved").select([3, 0, 1]))
+    with rl.DataLoader(dataset, batch_size=3, num_workers=1) as loader:
+        (batch,) = loader
+    assert batch["grid"].shape == (3, 2, 3)
+    assert batch["grid"][:, 0, 0].tolist() == [18, 0, 6]
+    assert batch["audio"]["bytes"] == [b"RIFF"] * 3
 
 
 def test_array_columns_stay_mapped(hf, tmp_path):

@@ -13,6 +13,7 @@ import pyarrow.feather as feather
 import pyarrow.parquet as pq
 import pytest
 
+import rayloader as rl
 from rayloader.datasets.ipc import read_arrow
 from rayloader.datasets.parquet import read_parquet
 from rayloader.errors import DataError
@@ -80,6 +81,14 @@ def test_s3fs_reads_and_sees_a_replaced_object(s3):
     put(s3, "s3fs/a.parquet", [1, 3, 2, 4])
     with pytest.raises(DataError, match="has changed"):
         whole(dataset)
+
+
+def test_actors_read_the_bucket_and_the_state_holds_no_credentials(s3, ray_session):
+    with rl.DataLoader(read_parquet(s3.uri("my data [1]")), shuffle=True, num_workers=2) as loader:
+        assert sorted(np.concatenate([batch["x"] for batch in loader])) == list(range(200))
+        state = repr(loader.state_dict())
+    assert ACCESS_KEY not in state
+    assert "secret" not in state
 
 
 def test_arrow_file_in_a_bucket(s3):

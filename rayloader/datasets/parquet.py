@@ -38,7 +38,8 @@ def read_parquet(
     Args:
         paths: A file, folder, glob pattern or URI (`s3://`, `gs://`, `hf://`), or a list of them.
             A list keeps its order; the files of a folder or pattern are sorted by path. Folders
-            such as `year=2024` become columns.
+            such as `year=2024` become columns. On the Hub, name a revision (`OWNER/NAME@COMMIT`):
+            a push during training is not detected there.
         columns: The columns to read, in this order. By default all but pandas' unnamed index.
         filesystem: A pyarrow or fsspec file system that holds `paths`.
         fill_nulls: The value that stands in for null, by column.

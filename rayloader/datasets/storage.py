@@ -157,7 +157,9 @@ class FsspecStore(Store):
         return pa.PythonFile(_RangeReader(self.filesystem, path, size), "r")
 
     def _info(self, path: str) -> Any:
-        self.filesystem.invalidate_cache(path)
+        # The Hub's client would list the whole folder again each time, and soon be throttled.
+        if self.filesystem.protocol != "hf":
+            self.filesystem.invalidate_cache(path)
         return self.filesystem.info(path)
 
     def _options(self) -> Any:
