@@ -89,6 +89,16 @@ class Host:
         lines = Path(f"/proc/{self.first.pid}/net/dev").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.split()[0] == "eth0:")
 
+    def processes(self) -> list[psutil.Process]:
+        if self.switch is None:
+            return psutil.Process(self.first.pid).children(recursive=True)
+        space, found = os.readlink(f"/proc/{self.first.pid}/ns/pid"), []
+        for pid in psutil.pids():
+            with contextlib.suppress(OSError, psutil.NoSuchProcess):
+                if os.readlink(f"/proc/{pid}/ns/pid") == space:
+                    found.append(psutil.Process(pid))
+        return found
+
     def view(self, path: Path) -> Path:
         """The name, from outside, of the file that this host knows as `path`."""
         return Path(f"/proc/{self.first.pid}/root") / path.relative_to("/")

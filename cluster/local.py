@@ -126,6 +126,13 @@ class LocalCluster:
         for name in names:
             self._await_node(name)
 
+    def restart(self) -> None:
+        """Replace every host. Ray's nodes do not outlive their head."""
+        for host in self.hosts.values():
+            host.kill()
+        self.start(HEAD)
+        self.start(*(name for name in self.hosts if name != HEAD))
+
     def popen(
         self,
         name: str,

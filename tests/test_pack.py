@@ -1,7 +1,7 @@
 import pickle
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
+from itertools import islice, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -357,3 +357,40 @@ def test_what_is_no_length_is_refused_with_its_position(chunks):
 def test_other_columns_give_no_lengths(kind):
     with pytest.raises(rl.DataError, match="gives no lengths"):
         check_lengths_column(pa.schema({"x": kind}), "x")
+
+
+def rows_of(batches):
+    return [tuple(row) for batch in batches for row in batch["ids"].tolist()]
+
+
+@both_ways
+@pytest.mark.filterwarnings("ignore:shuffle_window holds only")
+def test_shuffled_packed_rows_come_once_and_resume_on_another_number_of_ranks(tmp_path, split):
+    ds = on_disk(tmp_path / "a.parquet", numbered(np.arange(2000) % 31), group=300)
+    packed = rl.pack(ds, "ids", 16, separator=SEPARATOR, split_documents=split)
+    settings = {"shuffle": True, "num_workers": 0, "shuffle_window": 100_000, "lanes": 2}
+    ranks = [rl.DataLoader(packed, batch_size=8, rank=r, world_size=2, **settings) for r in (0, 1)]
+    seen = [row for loader in ranks for row in rows_of(islice(iter(loader), 20))]
+    alone = rl.DataLoader(packed, batch_size=16, **settings)
+    alone.load_state_dict(ranks[0].state_dict())
+    seen += rows_of(alone)
+    in_order = rows_of([arrays(packed)])
+    assert seen != in_order
+    assert Counter(seen) == Counter(in_order)
+
+    repacked = rl.DataLoader(rl.pack(ds, "ids", 16, separator=0, split_documents=split), **settings)
+    with pytest.raises(ValueError, match="does not fit the loader"):
+        repacked.load_state_dict(ranks[0].state_dict())
+
+
+def test_actors_deliver_a_mixture_of_packed_sources_as_local_mode_does(tmp_path, ray_session):
+    documents = numbered(np.arange(600) % 31)
+    sources = {
+        "disk": rl.pack(on_disk(tmp_path / "a.parquet", documents), "ids", 16),
+        "memory": rl.pack(in_memory(documents), "ids", 16, split_documents=False),
+    }
+    mixture = rl.mix(sources, {"disk": 3, "memory": 1})
+    with rl.DataLoader(mixture, shuffle=True, num_workers=2) as loader:
+        delivered = rows_of(loader)
+    assert len(delivered) == len(mixture)
+    assert delivered == rows_of(rl.DataLoader(mixture, shuffle=True, num_workers=0))

@@ -39,6 +39,8 @@ class _Actor:
     vigil: Future[Any]
     born: float = field(default_factory=time.monotonic)
     set_up: Future[Any] | None = None
+    node: str | None = None
+    """Its host, as far as that is known: one that Ray is free to choose is known from `hello`."""
 
 
 class _Gatherer:
@@ -70,10 +72,11 @@ class ActorPool(Pool):
         self._actors: dict[int, _Actor] = {}
         self._gatherers: dict[int, _Gatherer] = {}
         self._putter = ThreadPoolExecutor(2, "rayloader-put")
-        self._watch: Watch | None = None
         self._metrics = Metrics(spec.rank)
         self._running = self._ready = self._head_lost = False
         self._lock = threading.RLock()
+        head = ray.get_runtime_context().gcs_address
+        self._watch = None if lease.embedded else Watch(head, self._host_lost)
 
     def start(self) -> list[int]:
         if self._head_lost or not ray.is_initialized():
@@ -92,16 +95,17 @@ class ActorPool(Pool):
             handle = DataWorker.options(**options[number]).remote(number, home, path)  # type: ignore[attr-defined]
             hello, vigil = handle.hello.remote(self._blocks), handle.vigil.remote()
             actor = self._actors[number] = _Actor(handle, hello.future(), vigil.future())
+            strategy = options[number]["scheduling_strategy"]
+            actor.node = None if getattr(strategy, "soft", True) else strategy.node_id
             actor.hello.add_done_callback(self._news)
             actor.vigil.add_done_callback(lambda _, n=number, a=actor: self._died(n, a))  # type: ignore[misc]
+        self._watch_hosts()
         return missing
 
     def can_load(self) -> bool:
         if not self._running and all([self._greet(n, a) for n, a in list(self._actors.items())]):
             nodes = {worker.node_id for worker in self.workers.values() if worker.node_id}
-            if not self._lease.embedded:
-                self._stop_watching()
-                self._watch = Watch(nodes - {self._here}, self._host_lost)
+            self._watch_hosts()
             if self._spec.gather_here and nodes == {self._here}:
                 for number in range(self.size):
                     self._gatherers.setdefault(number, _Gatherer(self._spec))
@@ -202,7 +206,8 @@ class ActorPool(Pool):
 
     def close(self) -> None:
         self._putter.shutdown(cancel_futures=True)
-        self._stop_watching()
+        if self._watch is not None:
+            self._watch.close()
         self.retire(range(self.size))
         self._recipe = self._blocks = None
         self._lease.release()
@@ -228,6 +233,7 @@ class ActorPool(Pool):
                 f"version, and the package of any custom filesystem. Ray says: {error}"
             ) from error
         self.workers[number] = worker = actor.hello.result()
+        actor.node = worker.node_id
         store = placement.store_bytes(worker.node_id)
         self._check_room(worker.host, store, warn=number == 0)
         actor.set_up = actor.handle.set_up.remote(self._recipe, store).future()
@@ -264,16 +270,15 @@ class ActorPool(Pool):
 
     def _host_lost(self, node: str | None, why: str) -> None:
         self._head_lost |= node is None
-        for number, worker in list(self.workers.items()):
-            if node in (None, worker.node_id):
+        for number, actor in list(self._actors.items()):
+            if node in (None, actor.node):
                 self.faults.setdefault(number, why)
         self._news()
 
-    def _stop_watching(self) -> None:
-        watch, self._watch = self._watch, None
-        if watch is not None and ray.is_initialized():
-            with suppress(TimeoutError, ray.exceptions.RayError):
-                runtime.within(_KILL_SECONDS, watch.close)
+    def _watch_hosts(self) -> None:
+        if self._watch is not None:
+            nodes = {actor.node for actor in list(self._actors.values())}
+            self._watch.follow(placement.raylets(nodes - {self._here, None}))
 
     def _stop_gathering(self) -> None:
         gatherers, self._gatherers = self._gatherers, {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import ray
@@ -12,6 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayloader.config import Placement
 from rayloader.errors import UnplaceableError
+from rayloader.workers import watch
 
 Node = Mapping[str, Any]
 
@@ -21,8 +22,15 @@ def actor_options(placement: Placement, count: int, rank: int) -> list[dict[str,
     wanted = demand(placement)
     nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: n["NodeID"])
     fitting = [node for node in nodes if _room(node, wanted) and _matches(node, placement.labels)]
-    hosts = _by_preference(fitting, placement.hosts, rank)
-    seats = [host for host in hosts for _ in range(int(min(count, _room(host, wanted))))]
+    here = ray.get_runtime_context().get_node_id()
+    while True:
+        hosts = _by_preference(fitting, placement.hosts, rank)
+        seats = [host for host in hosts for _ in range(int(min(count, _room(host, wanted))))]
+        chosen = {seat["NodeID"]: seat for seat in seats[:count] if seat["NodeID"] != here}
+        if not (lost := [node for node in chosen.values() if not watch.answers(node)]):
+            break
+        fitting = [node for node in fitting if node not in lost]
+        nodes = [node for node in nodes if node not in lost]
     common = {
         "num_cpus": placement.num_cpus,
         "resources": dict(placement.resources),
@@ -44,11 +52,12 @@ def actor_options(placement: Placement, count: int, rank: int) -> list[dict[str,
     if placement.hosts == "cpu":
         allowed = ",".join(host["NodeID"] for host in hosts)
         common["label_selector"] = {**placement.labels, "ray.io/node-id": f"in({allowed})"}
+    soft = bool(wanted)  # Ray puts an actor that asks for nothing anywhere, unless it is bound
     return [
         {
             **common,
             "scheduling_strategy": NodeAffinitySchedulingStrategy(
-                seat["NodeID"], soft=True, _spill_on_unavailable=True
+                seat["NodeID"], soft=soft, _spill_on_unavailable=soft
             ),
         }
         for seat in seats[:count]
@@ -72,6 +81,12 @@ def store_bytes(node_id: str | None) -> int:
     """The size of a host's object store."""
     sizes = {node["NodeID"]: node["Resources"].get("object_store_memory") for node in ray.nodes()}
     return int(sizes.get(node_id) or 1 << 62)
+
+
+def raylets(node_ids: Collection[str | None]) -> dict[str, watch.Address]:
+    """Where these hosts can be watched."""
+    nodes = ray.nodes() if node_ids else []
+    return {node["NodeID"]: watch.raylet_of(node) for node in nodes if node["NodeID"] in node_ids}
 
 
 def _by_preference(nodes: list[Node], hosts: str, rank: int) -> list[Node]:

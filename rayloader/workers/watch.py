@@ -1,82 +1,107 @@
 """Watches the hosts of a pool and the cluster's head, apart from the actors.
 
 Ray takes a minute to notice a cut link, and a ping cannot tell a lost actor from one that holds
-the GIL. So each remote host runs a sentinel with nothing else to do, and its silence is the signal.
+the GIL. So the trainer knocks at the port of each host's raylet, and of the head. Those are native
+gRPC servers, which greet a new connection whatever Python is doing there. A knock needs no process
+of ours on the host and no call into Ray, which may itself be waiting for the head.
 """
 
 from __future__ import annotations
 
+import errno
+import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future
-from typing import Any
+from collections.abc import Callable, Mapping
+from enum import Enum, auto
+from typing import Any, TypeAlias
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+Address: TypeAlias = tuple[str, int]
 
-_SILENCE_SECONDS = 9.0
-_BEAT_SECONDS = 0.5
+_BEAT_SECONDS = 2.0
+_KNOCK_SECONDS = 4.0
+# Knocks are counted rather than timed, so that a trainer that was stopped does not blame the hosts.
+_SILENT_KNOCKS = 2
+_NO_WAY = (errno.EHOSTUNREACH, errno.EHOSTDOWN, errno.ENETUNREACH, errno.ENETDOWN)
 
 
-@ray.remote(num_cpus=0, max_restarts=0, enable_task_events=False)
-class Sentinel:
-    def ping(self) -> None: ...
+class _Reply(Enum):
+    THERE = auto()
+    GONE = auto()
+    SILENT = auto()
+
+
+def raylet_of(node: Mapping[str, Any]) -> Address:
+    """The address of an entry of `ray.nodes()`."""
+    return node["NodeManagerAddress"], node["NodeManagerPort"]
+
+
+def answers(node: Mapping[str, Any]) -> bool:
+    """Whether a host is there now. Ray goes on listing a lost one as alive for up to a minute."""
+    return _knock(raylet_of(node)) is _Reply.THERE
 
 
 class Watch:
-    """Calls `lost(node_id, why)` once for a silent host, or `lost(None, why)` for the head."""
+    """Calls `lost(node_id, why)` once for a lost host, or `lost(None, why)` for the head."""
 
-    def __init__(self, nodes: Iterable[str], lost: Callable[[str | None, str], None]) -> None:
+    def __init__(self, head: str, lost: Callable[[str | None, str], None]) -> None:
         self._lost = lost
-        self._stop = threading.Event()
-        self._sentinels: dict[str, Any] = {
-            node: Sentinel.options(  # type: ignore[attr-defined]
-                scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)
-            ).remote()
-            for node in nodes
-        }
-        self._pings: dict[str, Future[Any]] = {}
-        self._threads = [
-            threading.Thread(target=target, name="rayloader-watch", daemon=True)
-            for target in (self._watch_hosts, self._watch_head)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._watched: dict[str | None, tuple[threading.Thread, threading.Event]] = {}
+        host, _, port = head.rpartition(":")
+        why = f"the Ray cluster's head ({head}) is gone, or the link to it is cut"
+        self._add(None, (host.strip("[]"), int(port)), why)
+
+    def follow(self, hosts: Mapping[str, Address]) -> None:
+        """From now on watch these hosts, by node id, and no others."""
+        for node, (thread, stop) in list(self._watched.items()):
+            if node is not None and (node not in hosts or not thread.is_alive()):
+                stop.set()
+                del self._watched[node]
+        for node in hosts.keys() - self._watched.keys():
+            self._add(node, hosts[node], "its host is gone, or the link to it is cut")
 
     def close(self) -> None:
-        self._stop.set()
-        for thread in self._threads:
-            thread.join(_SILENCE_SECONDS)
-        for sentinel in self._sentinels.values():
-            ray.kill(sentinel)
+        for _, stop in self._watched.values():
+            stop.set()
+        for thread, _ in self._watched.values():
+            if thread is not threading.current_thread():
+                thread.join(2 * _KNOCK_SECONDS)
 
-    def _watch_hosts(self) -> None:
-        # Beats are counted rather than timed, so that a stalled trainer does not blame the hosts.
-        silent = dict.fromkeys(self._sentinels, -20)  # a sentinel takes a while to start
-        while silent and not self._stop.is_set():
-            for node in list(silent):
-                ping = self._pings.get(node)
-                if ping is None or (ping.done() and not ping.exception()):
-                    self._pings[node] = self._sentinels[node].ping.remote().future()
-                    silent[node] = silent[node] if ping is None else 0
-                    continue
-                silent[node] += 1
-                if ping.done() or silent[node] * _BEAT_SECONDS >= _SILENCE_SECONDS:
-                    del silent[node]
-                    self._lost(node, "its host is gone, or the link to it is cut")
-            self._stop.wait(_BEAT_SECONDS)
+    def _add(self, node: str | None, address: Address, why: str) -> None:
+        stop = threading.Event()
 
-    def _watch_head(self) -> None:
-        gcs, failures = ray._private.worker.global_worker.gcs_client, 0
-        while not self._stop.is_set():
-            began = time.monotonic()
-            try:
-                gcs.internal_kv_exists(b"rayloader", None, timeout=1)
-                failures = 0
-            except ray.exceptions.RayError:
-                failures += 1
-            if failures >= _SILENCE_SECONDS:
-                self._lost(None, "the Ray cluster's head does not answer")
-                return
-            self._stop.wait(max(0.0, began + 1 - time.monotonic()))
+        def watch() -> None:
+            _await_loss(address, stop)
+            if not stop.is_set():
+                self._lost(node, why)
+
+        thread = threading.Thread(target=watch, name="rayloader-watch", daemon=True)
+        self._watched[node] = thread, stop
+        thread.start()
+
+
+def _await_loss(address: Address, stop: threading.Event) -> None:
+    silent = 0
+    while silent < _SILENT_KNOCKS and not stop.is_set():
+        began = time.monotonic()
+        reply = _knock(address)
+        if reply is _Reply.GONE:
+            return
+        silent = silent + 1 if reply is _Reply.SILENT else 0
+        # A missing route is reported at once, and gets as long to come back as a silent host.
+        stop.wait(began + (_KNOCK_SECONDS if silent else _BEAT_SECONDS) - time.monotonic())
+
+
+def _knock(address: Address) -> _Reply:
+    try:
+        with socket.create_connection(address, _KNOCK_SECONDS) as connection:
+            # A server with TLS waits for us to speak, but hangs up when it sees that we never will.
+            connection.shutdown(socket.SHUT_WR)
+            connection.recv(1024)
+    except ConnectionRefusedError:
+        return _Reply.GONE
+    except OSError as error:
+        # Other errors, such as running out of descriptors, say nothing against the host.
+        if isinstance(error, TimeoutError) or error.errno in _NO_WAY:
+            return _Reply.SILENT
+    return _Reply.THERE

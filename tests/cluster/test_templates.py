@@ -7,7 +7,7 @@ import yaml
 
 from tests.support import ROOT
 
-pytestmark = [pytest.mark.cluster, pytest.mark.frameworks]
+pytestmark = pytest.mark.cluster
 
 
 def load(name):
@@ -15,7 +15,6 @@ def load(name):
 
 
 def test_launcher_file_meets_rays_schema_with_authentication_on():
-    pytest.importorskip("jsonschema")
     from ray.autoscaler._private.util import prepare_config, validate_config
 
     config = prepare_config(load("launcher.yaml"))
@@ -23,6 +22,7 @@ def test_launcher_file_meets_rays_schema_with_authentication_on():
     assert config["auth_mode"] == "token"
 
 
+@pytest.mark.frameworks
 def test_rayjob_pods_meet_the_kubernetes_schema_with_authentication_on():
     kubernetes = pytest.importorskip("kubernetes_validate")
     job = load("rayjob.yaml")["spec"]

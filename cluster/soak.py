@@ -1,0 +1,255 @@
+"""Many epochs with random kills and early breaks, on a cluster of two hosts.
+
+    python -m cluster.soak
+
+Fails on a hang, on a row lost or doubled, on an error that no kill explains, and when the
+trainer's memory, threads or descriptors, the actors' memory or number, or the stores' use grow.
+The trainer runs on the head and asks this process, over a pipe, to do the killing.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import random
+import signal
+import socket
+import statistics
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+import ray
+from ray._private import internal_api
+
+import rayloader as rl
+from cluster.local import HEAD, LocalCluster
+
+WORKER = "worker1"
+ROWS = 20_000
+BATCH = 100
+HANG_SECONDS = 120
+FAULTS = {"actor": 90, "host": 6, "link": 4}
+"""How often each kind of kill is drawn. Cutting a link needs root."""
+SLACK = {
+    "trainer MiB": 32,
+    "trainer threads": 2,
+    "trainer descriptors": 4,
+    "worker host MiB": 128,
+    "worker host processes": 1,
+    "stores MiB": 4,
+}
+"""How far a figure's median may rise from the run's second fifth to its last."""
+
+
+def ask(request: str, **facts: Any) -> Any:
+    """From the trainer: have the supervisor do something, and return its answer."""
+    print("ask " + json.dumps([request, facts]), flush=True)
+    return json.loads(input())
+
+
+def double(batch: dict[str, Any]) -> dict[str, Any]:
+    return {"id": batch["id"], "values": 2 * batch["values"]}
+
+
+def train(options: argparse.Namespace) -> None:
+    """The trainer: every epoch must deliver each row once, whatever interrupts it."""
+    rng = random.Random(options.seed)
+    places = [(epoch, step) for epoch in range(options.epochs) for step in range(1, ROWS // BATCH)]
+    chosen = rng.sample(places, options.kills + options.breaks)
+    kills, breaks = set(chosen[: options.kills]), set(chosen[options.kills :])
+    owed = 0  # a kill waits while its victim is still dead from the last one
+    loader = rl.DataLoader(
+        rl.read_parquet(options.trainer),
+        batch_size=BATCH,
+        shuffle=True,
+        shuffle_window="4MiB",
+        num_workers=2,
+        batch_transform=double,
+        placement=rl.Placement(labels={"host": WORKER}),
+    )
+
+    def run_until_interrupted(epoch: int, seen: list[int]) -> None:
+        nonlocal owed
+        for batch in loader:
+            if not (batch["values"] == 2 * batch["id"][:, None]).all():
+                raise AssertionError(f"epoch {epoch}: a batch holds other rows' values")
+            seen += batch["id"].tolist()
+            place = (epoch, len(seen) // BATCH)
+            owed += place in kills
+            if owed and (workers := loader.stats().workers):
+                owed -= ask("kill", pid=rng.choice(workers).pid)
+            if place in breaks:
+                ask("broke")
+                break
+
+    with loader:
+        for epoch in range(options.epochs):
+            seen: list[int] = []
+            while loader.epoch == epoch:
+                try:
+                    run_until_interrupted(epoch, seen)
+                except rl.RayLoaderError as error:
+                    ask("failed", error=repr(error))
+                loader.load_state_dict(json.loads(json.dumps(loader.state_dict())))
+            if sorted(seen) != list(range(ROWS)):
+                raise AssertionError(f"epoch {epoch}: {len(set(seen))} rows in {len(seen)} samples")
+            if ask("whole"):
+                ask("record", figures=measure_trainer())
+
+
+def measure_trainer() -> dict[str, float]:
+    stored = 0
+    for node in ray.nodes():
+        address = node["NodeManagerAddress"], node["NodeManagerPort"]
+        if node["Alive"] and answers(address):  # Ray lists a replaced host as alive for a while
+            stored += internal_api.node_stats(*address, False).store_stats.object_store_bytes_used
+    me = psutil.Process()
+    return {
+        "trainer MiB": me.memory_full_info().uss / 2**20,
+        "trainer threads": me.num_threads(),
+        "trainer descriptors": me.num_fds(),
+        "stores MiB": stored / 2**20,
+    }
+
+
+def answers(address: tuple[str, int]) -> bool:
+    with contextlib.suppress(OSError), socket.create_connection(address, timeout=0.2):
+        return True
+    return False
+
+
+class Supervisor:
+    """Its public methods are what the trainer may `ask`."""
+
+    def __init__(self, cluster: LocalCluster, seed: int) -> None:
+        self.counts: Counter[str] = Counter()
+        self.records: list[dict[str, float]] = []
+        self._cluster, self._rng = cluster, random.Random(seed)
+        self._host_lost = False
+        self._unreported = 0
+
+    def kill(self, pid: int) -> bool:
+        if self._host_lost:
+            return False
+        kinds = [kind for kind in FAULTS if self._cluster.isolated or kind != "link"]
+        (kind,) = self._rng.choices(kinds, [FAULTS[kind] for kind in kinds])
+        if kind == "actor":
+            argv = ["sh", "-c", f"kill -KILL {pid:d}"]
+            if self._cluster.popen(WORKER, argv, stderr=subprocess.DEVNULL).wait():
+                return False
+        else:
+            host = self._cluster.hosts[WORKER]
+            {"host": host.kill, "link": host.cut}[kind]()
+            self._host_lost = True
+        self.counts[f"{kind} kills"] += 1
+        self._unreported += 1
+        return True
+
+    def broke(self) -> None:
+        self.counts["early breaks"] += 1
+
+    def failed(self, error: str) -> None:
+        if not self._unreported:
+            raise AssertionError(f"no kill explains {error}")
+        self._unreported -= 1
+        self.counts["errors raised"] += 1
+        if self._host_lost:
+            self._cluster.start(WORKER)
+            self._host_lost = False
+
+    def whole(self) -> bool:
+        self.counts["whole epochs"] += 1
+        return not self._host_lost
+
+    def record(self, figures: dict[str, float]) -> None:
+        memory = []
+        for process in self._cluster.hosts[WORKER].processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                memory.append(process.memory_full_info().uss / 2**20)
+        figures |= {"worker host MiB": sum(memory), "worker host processes": len(memory)}
+        self.records.append(figures)
+
+
+def supervise(supervisor: Supervisor, trainer: subprocess.Popen[str]) -> None:
+    assert trainer.stdout is not None
+    while True:
+        signal.alarm(HANG_SECONDS)
+        if not (line := trainer.stdout.readline()):
+            break
+        if line.startswith("ask "):
+            request, facts = json.loads(line.removeprefix("ask "))
+            answer = getattr(supervisor, request)(**facts)
+            print(json.dumps(answer), file=trainer.stdin, flush=True)
+    if trainer.wait():
+        raise AssertionError(f"the trainer ended with status {trainer.returncode}")
+    signal.alarm(0)
+
+
+def report(supervisor: Supervisor) -> list[str]:
+    """Print the counts and the figures, and return the names of the figures that grew."""
+    for name, count in sorted(supervisor.counts.items()):
+        print(f"{name:24}{count:12}")
+    print(f"\n{'median':24}{'second fifth':>12}{'last fifth':>12}")
+    fifth = max(1, len(supervisor.records) // 5)
+    grown = []
+    for name, slack in SLACK.items():
+        series = [record[name] for record in supervisor.records]
+        early, late = map(statistics.median, (series[fifth : 2 * fifth], series[-fifth:]))
+        print(f"{name:24}{early:12.1f}{late:12.1f}")
+        if late > early + slack:
+            grown.append(name)
+    return grown
+
+
+def write_data(folder: Path) -> None:
+    folder.mkdir()
+    for part, ids in enumerate(np.split(np.arange(ROWS), 4)):
+        values = pa.FixedSizeListArray.from_arrays(np.repeat(ids, 64), 64)
+        table = pa.table({"id": ids, "values": values})
+        pq.write_table(table, folder / f"part-{part}.parquet", row_group_size=500)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--epochs", type=int, default=200)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--breaks", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--trainer", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.epochs < 5:
+        parser.error(f"--epochs is {options.epochs}; growth cannot be judged on fewer than 5.")
+    if options.trainer:
+        train(options)
+        return
+
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"hang: no progress in {HANG_SECONDS} s"))
+    began = time.monotonic()
+    with LocalCluster(workers=1) as cluster:
+        write_data(cluster.folder / "data")
+        argv = [sys.executable, "-m", "cluster.soak", *sys.argv[1:]]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        trainer = cluster.popen(HEAD, [*argv, "--trainer", cluster.folder / "data"], **pipes)
+        supervisor = Supervisor(cluster, options.seed)
+        try:
+            supervise(supervisor, trainer)
+        finally:
+            trainer.kill()
+    if grown := report(supervisor):
+        sys.exit(f"these grew: {', '.join(grown)}")
+    print(f"\npassed in {time.monotonic() - began:.0f} s")
+
+
+if __name__ == "__main__":
+    main()

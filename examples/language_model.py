@@ -1,0 +1,164 @@
+"""From text to a tiny causal language model: tokenise, pack, mix, train, and resume anywhere.
+
+    python examples/language_model.py tokenize runs/lm
+    torchrun --standalone --nproc-per-node 2 examples/language_model.py train runs/lm
+    torchrun --standalone --nproc-per-node 1 examples/language_model.py train runs/lm --resume 20
+
+The text is Python's own standard library: its code is one source, and its docstrings another. The
+last command goes on from the checkpoint of step 20 on one rank, and prints the losses that two
+ranks printed, to within rounding. Needs torch and transformers, which downloads the tokenizer.
+"""
+
+import argparse
+import ast
+import sysconfig
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import torch
+import torch.distributed as dist
+from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+import rayloader as rl
+
+TOKENIZER = "distilbert/distilgpt2"
+WEIGHTS = {"code": 0.75, "prose": 0.25}
+LENGTH = 64
+GLOBAL_BATCH = 8
+
+
+def read_texts(modules: int | None) -> dict[str, list[str]]:
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))[:modules]
+    code = [path.read_text(encoding="utf-8") for path in paths]
+    documented = ast.Module | ast.ClassDef | ast.FunctionDef
+    nodes = (node for text in code for node in ast.walk(ast.parse(text)))
+    docstrings = (ast.get_docstring(node) for node in nodes if isinstance(node, documented))
+    return {"code": code, "prose": [text for text in docstrings if text]}
+
+
+class Tokenize:
+    """Given to the loader as a class, so that each actor builds its tokenizer once."""
+
+    def __init__(self) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+
+    def __call__(self, batch: pa.Table) -> pa.Table:
+        ids = self.tokenizer(batch["text"].to_pylist(), verbose=False)["input_ids"]
+        tokens = pa.array(ids, pa.list_(pa.int32()))
+        return pa.table({"source": batch["source"], "input_ids": tokens})
+
+
+def tokenize(folder: Path, modules: int | None) -> None:
+    """Write each source's tokens to `folder / source`."""
+    texts = read_texts(modules)
+    rows = [{"source": name, "text": text} for name in texts for text in texts[name]]
+    dataset = rl.from_arrow(pa.Table.from_pylist(rows))
+    with rl.DataLoader(
+        dataset, batch_size=16, num_workers=2, batch_transform=Tokenize, batch_format="arrow"
+    ) as loader:
+        table = pa.concat_tables(loader)
+    for name in texts:
+        part = table.filter(pc.field("source") == name).select(["input_ids"])
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        pq.write_table(part, folder / name / "tokens.parquet", row_group_size=1_000)
+        tokens = len(pc.list_flatten(part["input_ids"]))
+        print(f"{name}: {len(part):,} documents, {tokens:,} tokens")
+
+
+def make_loader(folder: Path, separator: int) -> rl.DataLoader:
+    """Packed rows all have one length, so weights that count rows also count tokens."""
+    sources = {
+        name: rl.pack(
+            rl.read_parquet(folder / name), "input_ids", LENGTH, separator=separator, labels=True
+        )
+        for name in WEIGHTS
+    }
+    return rl.DataLoader(
+        rl.mix(sources, weights=WEIGHTS, source_column="source"),
+        batch_size=GLOBAL_BATCH // dist.get_world_size(),
+        shuffle=True,
+        distributed=True,
+        batch_format="torch",
+    )
+
+
+def train(folder: Path, steps: int, save_every: int, resume: int | None) -> None:
+    """One rank's loop. The process group must be up."""
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    if GLOBAL_BATCH % world_size:
+        raise ValueError(f"{world_size} ranks cannot share a global batch of {GLOBAL_BATCH}.")
+    torch.manual_seed(0)
+    config = GPT2Config(
+        n_positions=LENGTH,
+        n_embd=32,
+        n_layer=2,
+        n_head=2,
+        # Dropout's random numbers would depend on the number of ranks.
+        resid_pdrop=0,
+        embd_pdrop=0,
+        attn_pdrop=0,
+        # Only without a cache does `position_ids` keep attention inside each document.
+        use_cache=False,
+    )
+    model = GPT2LMHeadModel(config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    loader = make_loader(folder, separator=config.eos_token_id)
+    if resume is not None:
+        saved = torch.load(folder / f"step-{resume}.pt")
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+        loader.load_state_dict(saved["loader"])
+
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    with loader:
+        for step, batch in zip(range((resume or 0) + 1, steps + 1), loader.stream(), strict=False):
+            code_rows = list(batch.pop("source")).count("code")
+            counts = torch.tensor([(batch["labels"] != -100).sum(), code_rows])
+            dist.all_reduce(counts)
+            targets, code_rows = counts.tolist()
+            # Ranks hold unequal numbers of targets, so each divides by the whole step's.
+            loss = parallel(**batch, num_items_in_batch=targets).loss
+            optimizer.zero_grad()
+            (loss * world_size).backward()  # DDP averages the ranks' gradients
+            optimizer.step()
+            dist.all_reduce(total := loss.detach())
+            if rank > 0:
+                continue
+            print(f"step {step}: loss {total:.5f}, {code_rows} rows of code", flush=True)
+            if step % save_every == 0:
+                state = {
+                    "model": model.state_dict(),
+                    "optimizer": optimizer.state_dict(),
+                    "loader": loader.state_dict(),
+                }
+                torch.save(state, folder / f"step-{step}.pt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    tokenizing, training = commands.add_parser("tokenize"), commands.add_parser("train")
+    for command in (tokenizing, training):
+        command.add_argument("folder", type=Path, help="for the tokens and the checkpoints")
+    tokenizing.add_argument("--modules", type=int, help="use only this many modules")
+    training.add_argument("--steps", type=int, default=40)
+    training.add_argument("--save-every", type=int, default=20)
+    training.add_argument("--resume", type=int, metavar="STEP", help="start from its checkpoint")
+    options = parser.parse_args()
+
+    if options.command == "tokenize":
+        tokenize(options.folder, options.modules)
+        return
+    dist.init_process_group("gloo")
+    try:
+        train(options.folder, options.steps, options.save_every, options.resume)
+    finally:
+        dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Needs the tokenizer in the Hugging Face cache, since tests keep to this machine:
+
+python -c "import transformers; transformers.AutoTokenizer.from_pretrained('distilbert/distilgpt2')"
+"""
+
+import os
+import re
+import runpy
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import rayloader as rl
+from tests.support import ROOT
+
+pytestmark = pytest.mark.frameworks
+EXAMPLE = ROOT / "examples" / "language_model.py"
+MODULES = 12
+
+
+def run(*arguments):
+    env = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=env, text=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=250)
+        finally:
+            process.terminate()  # torchrun passes this on to its ranks, and could not a kill
+    assert process.returncode == 0, err
+    return out
+
+
+def train(folder, ranks, *options):
+    """The loss and the rows of code, by step."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launch = ["--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", ranks]
+    out = run("-m", "torch.distributed.run", *launch, EXAMPLE, "train", folder, *options)
+    steps = re.findall(r"step (\d+): loss (\S+), (\d+) rows of code", out)
+    return {int(step): (float(loss), int(rows)) for step, loss, rows in steps}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("language-model")
+    run(EXAMPLE, "tokenize", folder, "--modules", MODULES)
+    return folder
+
+
+def test_the_stored_tokens_decode_to_the_text(folder):
+    example = runpy.run_path(str(EXAMPLE))
+    tokenizer = example["Tokenize"]().tokenizer
+    for name, texts in example["read_texts"](MODULES).items():
+        stored = pq.read_table(folder / name)["input_ids"].to_pylist()
+        assert len(texts) >= MODULES
+        assert tokenizer.batch_decode(stored, clean_up_tokenization_spaces=False) == texts
+
+
+def test_one_rank_resumes_the_loss_curve_of_two(folder, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    two = train(folder, 2, "--steps", 10, "--save-every", 4)
+    one = train(folder, 1, "--steps", 10, "--resume", 4)
+    assert list(two) == list(range(1, 11))
+    assert two[10][0] < two[1][0] - 1
+    assert sum(rows for _, rows in two.values()) == 10 * 8 * 0.75
+    assert list(one) == list(range(5, 11))
+    np.testing.assert_allclose(list(one.values()), [two[step] for step in one], atol=1e-3)
+
+
+def test_a_packed_batch_has_the_loss_of_its_documents_taken_one_by_one():
+    import torch
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.manual_seed(0)
+    config = GPT2Config(n_layer=1, n_embd=16, n_head=2, initializer_range=0.5, use_cache=False)
+    model = GPT2LMHeadModel(config).eval()
+    documents = [torch.randint(1000, (size,)) for size in (5, 9, 3, 12, 2)]
+    ds = rl.from_arrow(pa.table({"input_ids": [document.tolist() for document in documents]}))
+    packed = rl.pack(ds, "input_ids", 20, split_documents=False, labels=True)
+    (batch,) = rl.DataLoader(packed, num_workers=0, batch_format="torch")
+
+    targets = [len(document) - 1 for document in documents]
+    alone = [model(input_ids=ids[None], labels=ids[None]).loss.item() for ids in documents]
+    assert model(**batch).loss.item() == pytest.approx(np.average(alone, weights=targets), rel=1e-5)
