@@ -1,0 +1,173 @@
+"""`rayloader inspect`: the facts of a dataset and its problems, as JSON data."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rayloader.cli.opening import Tolerant, TolerantArrow, TolerantParquet, holds_arrow
+from rayloader.cli.progress import Progress
+from rayloader.cli.survey import Leaf, survey
+from rayloader.config import show_bytes
+from rayloader.datasets.dataset import Dataset
+from rayloader.errors import RayLoaderWarning, RowRef
+from rayloader.loader import DataLoader
+
+_SEVERITIES = ("error", "warning", "note")
+_MANY_GROUPS = 1000
+_SMALL_GROUP_BYTES = 64 << 10
+
+Problem = dict[str, Any]
+
+
+def run(options: Namespace, progress: Progress) -> dict[str, Any]:
+    progress.show("Opening the files")
+    arrow = holds_arrow(options.paths)
+    source = (TolerantArrow if arrow else TolerantParquet)(options.paths, options.columns)
+    decoded = round(len(source) * source.row_bytes()) if len(source.schema) else 0
+    found = survey(source, options.scan, lambda share: progress.show("Reading rows", share))
+    unreadable = sorted(source.bad_files.items()) + list(found.failures.items())
+    problems = [
+        *(_problem("error", "unreadable", None, *_apart(why)) for _, why in unreadable),
+        *_drift(source),
+        *_row_groups(source, decoded, options.shuffle_window),
+    ]
+    for leaf in found.leaves:
+        problems += [*_nulls(leaf, source, found.rows), *_uneven(leaf)]
+    sizes, window = np.diff(source.groups), options.shuffle_window
+    return {
+        "format": source.format.name.lower(),
+        "rows": len(source),
+        "stored_bytes": sum(file.size for file in source.files),
+        "decoded_bytes": decoded,
+        "row_groups": len(sizes),
+        "largest_row_group": int(sizes.max(initial=0)),
+        "exact_shuffle": window is None or decoded <= window,
+        "scanned_rows": found.rows,
+        "files": [
+            {"path": file.name, "rows": file.rows, "bytes": file.size, "partition": file.partition}
+            for file in source.files
+        ],
+        "columns": [
+            {
+                "name": leaf.name,
+                "arrow_type": str(source.schema.field(leaf.column).type),
+                "dtype": None if leaf.dtype is None else str(leaf.dtype),
+                "shape": [span[0] if span and span[0] == span[1] else None for span in leaf.spans],
+                "lengths": leaf.spans,
+                "null_rows": leaf.null_rows,
+            }
+            for leaf in found.leaves
+        ],
+        "problems": sorted(problems, key=lambda problem: _SEVERITIES.index(problem["severity"])),
+    }
+
+
+def _problem(severity: str, kind: str, column: str | None, message: str, fix: str) -> Problem:
+    return {"severity": severity, "kind": kind, "column": column, "message": message, "fix": fix}
+
+
+def _apart(error: str) -> tuple[str, str]:
+    """The library's errors end with the way out, in a sentence of its own."""
+    fault, stop, fix = error.rpartition(". ")
+    if stop and fix[:1].isupper():
+        return f"{fault}.", fix
+    return error, "Write or copy the file again, or leave it out."
+
+
+def _quoted(name: str) -> str:
+    return json.dumps(name, ensure_ascii=False)
+
+
+def _drift(source: Tolerant) -> Iterator[Problem]:
+    for name, why in source.bad_columns.items():
+        fault, fix = _apart(why)
+        refusal = f"{fault} read_{source.format.name.lower()} refuses these files."
+        yield _problem("error", "schema_drift", name, refusal, fix)
+    for name, types in source.promoted.items():
+        yield _problem(
+            "note",
+            "schema_drift",
+            name,
+            f"column {_quoted(name)} is {' in some files and '.join(map(str, types))} in others. "
+            f"It is read as {source.schema.field(name).type}.",
+            "None is needed. Rewrite the files with one type to save the cast.",
+        )
+
+
+def _row_groups(source: Tolerant, decoded: int, window: int | None) -> Iterator[Problem]:
+    if not len(source):
+        yield _problem(
+            "warning", "empty", None, "The files hold no rows.", "Check the job that wrote them."
+        )
+    if not decoded:
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        DataLoader(
+            Dataset(source), shuffle=True, num_workers=0, shuffle_window=window, distributed=False
+        )
+    for warning in caught:
+        if warning.category is RayLoaderWarning:
+            yield _problem("warning", "poor_shuffle", None, *_apart(str(warning.message)))
+    groups = len(source.groups) - 1
+    if groups >= _MANY_GROUPS and decoded / groups < _SMALL_GROUP_BYTES and not source.mapped:
+        yield _problem(
+            "note",
+            "small_row_groups",
+            None,
+            f"The {groups:,} row groups hold about {show_bytes(decoded / groups)} each, and each "
+            "costs a read of its own.",
+            "Write larger row groups, or pass cache_dir.",
+        )
+
+
+def _nulls(leaf: Leaf, source: Tolerant, scanned: int) -> Iterator[Problem]:
+    if leaf.first_null is None:
+        return
+    first = RowRef(leaf.first_null, *source.locate(np.array([leaf.first_null]))[0])
+    name, kind = _quoted(leaf.name), "O" if leaf.dtype is None else leaf.dtype.kind
+    fact = (
+        f"column {name} has nulls in {leaf.null_rows:,} of the {scanned:,} rows read, "
+        f"first at {first}."
+    )
+    if kind in "biu":
+        example = {"b": False, "i": -1, "u": 0}[kind]
+        yield _problem(
+            "warning",
+            "nulls",
+            leaf.name,
+            f"{fact} {leaf.dtype} arrays cannot hold nulls, so the loader will raise there.",
+            f"Pass fill_nulls={{{name}: {example}}}, or drop such rows with dataset.filter(...).",
+        )
+    else:
+        stand_in = {"f": "NaN", "O": "None"}.get(kind, "NaT")
+        fix = f"For another value, pass fill_nulls={{{name}: ...}}."
+        yield _problem("note", "nulls", leaf.name, f"{fact} They arrive as {stand_in}.", fix)
+
+
+def _uneven(leaf: Leaf) -> Iterator[Problem]:
+    if not leaf.uneven_axes:
+        return
+    name, axis = _quoted(leaf.name), leaf.uneven_axes[-1]
+    least, most = leaf.spans[axis] or (0, 0)
+    if axis:
+        fix = 'PadCollate pads only the first axis: use a transform, or batch_format="arrow".'
+    else:
+        fix = (
+            f"Pass collate_fn=PadCollate() to pad them, or OptimizedCollate(ragged=[{name}]) for "
+            "values with offsets."
+        )
+    yield _problem(
+        "warning",
+        "uneven_lists",
+        leaf.name,
+        f"column {name} has {'inner ' if axis else ''}lists of uneven lengths, from {least:,} to "
+        f"{most:,}, so the default collate will raise.",
+        fix,
+    )

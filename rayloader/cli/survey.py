@@ -1,0 +1,146 @@
+"""What only the values can tell of each column: its nulls, and the lengths of its lists."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from rayloader.datasets.arrow_types import inner_type, is_list
+from rayloader.datasets.columns import Column, Ragged, _decoded, to_columns
+from rayloader.datasets.source import PIECE_BYTES, Source
+from rayloader.errors import DataError
+from rayloader.order import Indices
+from rayloader.order.rows import cut_up
+
+_SAMPLED_PLACES = 64
+
+Span = tuple[int, int] | None
+"""The shortest and the longest list; None before one was seen."""
+
+
+@dataclass
+class Leaf:
+    """One entry of a batch: a column, or a field of a struct column."""
+
+    name: str
+    column: str
+    dtype: np.dtype | None
+    """None for a Python list."""
+    spans: list[Span]
+    """One for each axis of a row."""
+    variable_axes: int = 0
+    """How many of the first axes the type leaves open."""
+    null_rows: int = 0
+    first_null: int | None = None
+
+    @property
+    def uneven_axes(self) -> list[int]:
+        return [axis for axis, span in enumerate(self.spans) if span and span[0] != span[1]]
+
+
+@dataclass
+class Survey:
+    leaves: list[Leaf]
+    rows: int = 0
+    """Those that were read."""
+    failures: dict[str | None, str] = field(default_factory=dict)
+    """The first error of each file that could not be read through."""
+
+
+def survey(source: Source, limit: int | None, advance: Callable[[float], None]) -> Survey:
+    """Read about `limit` decoded bytes, from all over the source."""
+    leaves = {
+        (column, leaf.name): leaf
+        for column, form in to_columns(pa.Table.from_batches([], source.schema), {}).items()
+        for leaf in _leaves(form, column, column)
+    }
+    found = Survey(list(leaves.values()))
+    pieces = _pieces(source, limit) if leaves and len(source) else []
+    for done, (start, stop) in enumerate(pieces):
+        advance(done / len(pieces))
+        try:
+            table = source.read(start, stop)
+        except DataError as error:
+            found.failures.setdefault(source.locate(np.array([start]))[0][0], str(error))
+            continue
+        found.rows += len(table)
+        for column, chunks in zip(table.column_names, table.columns, strict=True):
+            first = start
+            for chunk in chunks.chunks:
+                for name, spans, nulls in _walk(chunk, column):
+                    _note(leaves[column, name], spans, first + nulls)
+                first += len(chunk)
+    return found
+
+
+def _leaves(form: Column, name: str, column: str) -> Iterator[Leaf]:
+    """From the loader's own conversion of no rows, so that the two cannot disagree."""
+    if isinstance(form, dict):
+        for key, child in form.items():
+            yield from _leaves(child, f"{name}.{key}", column)
+    elif isinstance(form, list):
+        yield Leaf(name, column, None, [])
+    else:
+        spans: list[Span] = []
+        while isinstance(form, Ragged):
+            form, spans = form.values, [*spans, None]
+        fixed: list[Span] = [(size, size) for size in form.shape[1:]]
+        yield Leaf(name, column, form.dtype, spans + fixed, len(spans))
+
+
+def _pieces(source: Source, limit: int | None) -> list[tuple[int, int]]:
+    width, groups = source.row_bytes(), source.groups
+    most = max(1, int(PIECE_BYTES / width))
+    if limit is not None and len(source) * width > limit:
+        wanted = max(1, int(limit / width))
+        if source.seekable:
+            groups = cut_up(groups, max(1, len(source) // _SAMPLED_PLACES))
+        # Only the start of a group is cheap to reach.
+        count = len(groups) - 1
+        places = min(count, wanted, max(_SAMPLED_PLACES, -(-wanted * count // len(source))))
+        chosen = np.linspace(0, count - 1, places).round().astype(np.int64)
+        starts = groups[chosen]
+        stops = np.minimum(groups[chosen + 1], starts + wanted // places)
+    else:
+        starts, stops = groups[:-1], groups[1:]
+    return [
+        (start, min(end, start + most))
+        for first, end in zip(starts.tolist(), stops.tolist(), strict=True)
+        for start in range(first, end, most)
+    ]
+
+
+def _walk(array: pa.Array, name: str) -> Iterator[tuple[str, list[Span], Indices]]:
+    """For each leaf: its name, the span of each list above it, and the rows with a null in it."""
+    kind = array.type
+    if inner_type(kind) is not None:
+        yield from _walk(_decoded(array), name)
+        return
+    if pa.types.is_struct(kind):
+        for key, child in zip(kind.names, array.flatten(), strict=True):
+            yield from _walk(child, f"{name}.{key}")
+        return
+    own = np.flatnonzero(array.is_null()) if array.null_count else np.empty(0, np.int64)
+    if not is_list(kind):
+        yield name, [], own
+        return
+    lengths = pc.list_value_length(array)
+    least, most = pc.min_max(lengths).as_py().values()
+    span: Span = None if least is None else (least, most)
+    ends = np.cumsum(lengths.fill_null(0).to_numpy(), dtype=np.int64)
+    for leaf, spans, nulls in _walk(array.flatten(), name):
+        yield leaf, [span, *spans], np.union1d(own, ends.searchsorted(nulls, "right"))
+
+
+def _note(leaf: Leaf, spans: list[Span], nulls: Indices) -> None:
+    leaf.null_rows += len(nulls)
+    if len(nulls) and leaf.first_null is None:
+        leaf.first_null = int(nulls[0])
+    for axis, span in enumerate(spans[: leaf.variable_axes]):
+        if span is not None:
+            known = leaf.spans[axis] or span
+            leaf.spans[axis] = min(known[0], span[0]), max(known[1], span[1])
