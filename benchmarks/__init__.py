@@ -1,0 +1,1 @@
+"""rayloader beside other loaders (`python -m benchmarks`), and at scale (`benchmarks.scale`)."""

@@ -1,0 +1,72 @@
+"""A run as Markdown."""
+
+from __future__ import annotations
+
+import statistics
+import textwrap
+from collections.abc import Callable, Sequence
+
+from benchmarks import targets
+from benchmarks.contenders import CONTENDERS, PARQUET
+from benchmarks.measure import STEP_SECONDS
+from benchmarks.results import Results, table
+from benchmarks.workloads import FOLDER, WORKERS, WORKLOADS, Job
+
+
+def markdown(results: Results) -> str:
+    ran = {run["workload"] for run in results.runs}
+    jobs = [Job(WORKLOADS[name], results.scale, FOLDER) for name in WORKLOADS if name in ran]
+    names = [job.name for job in jobs]
+    rounds = len({run["round"] for run in results.runs})
+    parts = [
+        f"Measured on {results.machine}.",
+        table(
+            ["Workload", "Data", "Rows", "Batch"],
+            [(j.name, j.workload.about, f"{j.rows:,}", f"{j.batch_size:,}") for j in jobs],
+        ),
+        f"Rows a second in warm, shuffled epochs, with {WORKERS} workers or threads: the median of "
+        f"{rounds} interleaved rounds, ± half their range. Each figure comes from a process of its "
+        f"own, over whole epochs of {results.seconds:g} s or more in all; † marks part of an "
+        "epoch, without its start. Every timed epoch's rows are checked.",
+        _figures(results, names, "warm", short),
+        "Tuned torch, Grain, SPDL and the loop first load the whole dataset into NumPy columns, "
+        "and gather a batch with one call a column. The usual torch loader reads rows from a "
+        "Hugging Face dataset, which cannot open `arrays`. Ray Data streams its first epoch, and "
+        "runs later ones from materialized blocks, through a shuffle buffer. On `packed`, Grain "
+        "uses `ConcatThenSplitIterDataset`, which packs anew in each epoch; rayloader packs once.",
+    ]
+    if files := [name for name in names if name in PARQUET]:
+        parts += [
+            "Seconds to the first batch, with imports, loading and Ray's start:",
+            _figures(results, files, "first_batch", "{:.1f}".format),
+        ]
+    if judged := targets.judge(results):
+        parts += [
+            f"Ratios are of medians, and level means {targets.LEVEL}x or more. The trainer's wait "
+            f"is the time in `next`, after an epoch's first batch, with a {STEP_SECONDS * 1000:g} "
+            "ms step that holds the GIL for half of it.",
+            table(["Case", "Target", "Measured", "Result"], judged),
+        ]
+    return "\n\n".join(p if p.startswith("|") else textwrap.fill(p, 100) for p in parts)
+
+
+def short(rate: float) -> str:
+    """Three digits: 652, 48.1 k, 3.97 M."""
+    rate = float(f"{rate:.3g}")
+    unit, suffix = (1e6, " M") if rate >= 1e6 else (1e3, " k") if rate >= 1e3 else (1, "")
+    return f"{rate / unit:g}{suffix}"
+
+
+def _figures(
+    results: Results, workloads: Sequence[str], figure: str, show: Callable[[float], str]
+) -> str:
+    def cell(workload: str, contender: str) -> str:
+        if not (values := results.values(workload, contender, figure)):
+            return ""
+        middle = statistics.median(values)
+        spread = f" ±{(max(values) - min(values)) / 2 / middle:.0%}" if len(values) > 1 else ""
+        partial = figure == "warm" and any(results.values(workload, contender, "partial"))
+        return show(middle) + spread + " †" * partial
+
+    rows = [[c.label, *(cell(name, c.name) for name in workloads)] for c in CONTENDERS.values()]
+    return table(["Loader", *workloads], [row for row in rows if any(row[1:])])
