@@ -1,6 +1,8 @@
 """Needs the tokenizer in the Hugging Face cache, since tests keep to this machine:
 
 python -c "import transformers; transformers.AutoTokenizer.from_pretrained('distilbert/distilgpt2')"
+
+If that ran with `HF_HOME` set, the tests need the same.
 """
 
 import os
@@ -48,6 +50,7 @@ def train(folder, ranks, *options):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
+    pytest.importorskip("transformers")
     folder = tmp_path_factory.mktemp("language-model")
     run(EXAMPLE, "tokenize", folder, "--modules", MODULES)
     return folder
@@ -74,6 +77,7 @@ def test_one_rank_resumes_the_loss_curve_of_two(folder, monkeypatch):
 
 
 def test_a_packed_batch_has_the_loss_of_its_documents_taken_one_by_one():
+    pytest.importorskip("transformers")
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 
@@ -88,3 +92,26 @@ def test_a_packed_batch_has_the_loss_of_its_documents_taken_one_by_one():
     targets = [len(document) - 1 for document in documents]
     alone = [model(input_ids=ids[None], labels=ids[None]).loss.item() for ids in documents]
     assert model(**batch).loss.item() == pytest.approx(np.average(alone, weights=targets), rel=1e-5)
+
+
+def test_budgeted_batches_of_a_tokenizers_output_feed_a_model_as_they_are():
+    transformers = pytest.importorskip("transformers")
+    import torch
+
+    torch.manual_seed(0)
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, initializer_range=0.5)
+    model = transformers.GPT2LMHeadModel(config).eval()
+    texts = [" ".join(np.mean.__doc__.split()[:words]) for words in (3, 20, 5, 9, 17, 2, 11)]
+    encoded = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(texts)
+    ds = rl.from_arrow(pa.table({**encoded, "labels": encoded["input_ids"]}))
+    budget = rl.TokenBudget("input_ids", 64)
+
+    total = 0
+    settings = {"num_workers": 0, "shuffle": True, "batch_format": "torch"}
+    batches = list(rl.DataLoader(ds, batch_strategy=budget, **settings))
+    for batch in batches:
+        total += model(**batch).loss.item() * (batch["attention_mask"][:, 1:].sum().item())
+    rows = [torch.tensor([ids]) for ids in encoded["input_ids"]]
+    alone = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in rows)
+    assert not all(batch["attention_mask"].all() for batch in batches)
+    assert total == pytest.approx(alone, rel=1e-5)
