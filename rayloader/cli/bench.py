@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 import warnings
 from argparse import Namespace
@@ -29,6 +30,8 @@ _AS_GOOD = 0.9
 _WARM_UP = 0.2
 """Untimed, as a share of `--seconds`."""
 _PEEK_BYTES = 8 << 20
+_MORE_WORKERS = re.compile(r"Raise num_workers .*? CPUs[,;] (or )?")
+"""The advice of one loader, which cannot know what the sweep has found."""
 
 Run = dict[str, Any]
 
@@ -146,7 +149,10 @@ def _restart_stats(loader: DataLoader) -> None:
 
 
 def _notes(best: Run, runs: list[Run], dataset: Dataset, options: Namespace) -> list[str]:
-    notes = [f"Bottleneck: {best['bottleneck']}. {best['advice']}"]
+    advice = best["advice"]
+    if best is not runs[-1] or best["num_workers"] >= usable_cpus():
+        advice = _MORE_WORKERS.sub("More workers gain little on this host, so ", advice)
+    notes = [f"Bottleneck: {best['bottleneck']}. {advice}"]
     if not best["num_workers"] and not options.step_seconds:
         notes.append(
             "With num_workers=0 loading takes turns with the training step, while actors work "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -90,7 +91,7 @@ def _column(column: dict[str, Any]) -> tuple[str, str, str, str]:
         for span in column["lengths"]
     ]
     form = f"{column['dtype']} [{', '.join(['B', *axes])}]" if column["dtype"] else "Python list"
-    stored = column["arrow_type"]
+    stored = re.sub(r"^extension<([\w.]+).*", r"\1", column["arrow_type"])
     if len(stored) > _WIDEST_TYPE:
         stored = f"{stored[: _WIDEST_TYPE - 3]}..."
     return column["name"], stored, form, f"{column['null_rows']:,}"
