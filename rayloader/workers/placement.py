@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import ray
+from ray.experimental import get_local_object_locations
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayloader.config import Placement
@@ -81,6 +82,13 @@ def store_bytes(node_id: str | None) -> int:
     """The size of a host's object store."""
     sizes = {node["NodeID"]: node["Resources"].get("object_store_memory") for node in ray.nodes()}
     return int(sizes.get(node_id) or 1 << 62)
+
+
+def spilled(handles: Iterable[Any]) -> int:
+    """The bytes of these objects of ours that a store has written to disk. Asks no one."""
+    refs = [handle for handle in handles if isinstance(handle, ray.ObjectRef)]
+    found = get_local_object_locations(refs).values()
+    return sum(place["object_size"] or 0 for place in found if place["did_spill"])
 
 
 def raylets(node_ids: Collection[str | None]) -> dict[str, watch.Address]:
