@@ -1,0 +1,8 @@
+"""`torch.utils.data.DataLoader`, with Ray actors as its workers.
+
+from rayloader.torch import DataLoader
+"""
+
+from rayloader.torch.loader import DataLoader
+
+__all__ = ["DataLoader"]

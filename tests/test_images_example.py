@@ -1,0 +1,49 @@
+import re
+import runpy
+import sys
+
+import pytest
+import torch
+
+import rayloader as rl
+from tests.support import ROOT
+
+EXAMPLE = str(ROOT / "examples" / "images.py")
+
+
+@pytest.fixture
+def on_one_cpu_thread(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_it_learns_and_gives_the_same_losses_in_actors_as_locally(
+    tmp_path, monkeypatch, capsys, on_one_cpu_thread, ray_session
+):
+    def run(workers):
+        monkeypatch.setattr(sys, "argv", [EXAMPLE, str(tmp_path), f"--workers={workers}"])
+        runpy.run_path(EXAMPLE, run_name="__main__")
+        found = re.findall(r"loss (\S+), held-out accuracy (\S+)", capsys.readouterr().out)
+        return [(float(loss), float(accuracy)) for loss, accuracy in found]
+
+    epochs = run(workers=1)
+    assert len(epochs) == 6 and epochs[-1][0] < epochs[0][0] / 2
+    assert epochs[-1][1] > 0.9  # guessing gives 0.25
+    assert run(workers=0) == epochs
+
+
+def test_augmentation_is_new_each_epoch_and_the_same_at_any_batch_size(tmp_path):
+    example = runpy.run_path(EXAMPLE)
+    example["write_data"](tmp_path / "data", rows_per_shape=3)
+
+    def epochs(batch_size):
+        rows, settings = rl.read_parquet(tmp_path / "data"), {"transform": example["augment"]}
+        with rl.DataLoader(rows, batch_size=batch_size, num_workers=0, **settings) as loader:
+            return [[im.tobytes() for batch in loader for im in batch["image"]] for _ in range(2)]
+
+    first, second = epochs(5)
+    assert len({*first, *second}) == 24
+    assert epochs(2) == [first, second]
