@@ -66,7 +66,8 @@ def _keeping(schedule: Schedule, settings: Settings, batch_bytes: int) -> tuple[
     if cache is None and limit is not None and window > limit:
         raise UnfitError(
             f"the rows that are shuffled together take about {show_bytes(window)}, more than "
-            f"memory_limit ({show_bytes(limit)}). Raise it, lower shuffle_window, or pass cache_dir."
+            f"memory_limit ({show_bytes(limit)}). Raise it, lower shuffle_window, or pass "
+            "cache_dir."
         )
     room = 2 * (settings.shuffle_window or DEFAULT_WINDOW) if limit is None else limit
     if one_window or whole <= (room if cache is None else min(room, cache.limit)):

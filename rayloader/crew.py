@@ -110,7 +110,7 @@ class Crew:
 
 
 def in_safe_thread(close: Callable[[], None]) -> None:
-    """Call `close` for the garbage collector, which may be running in a thread that it waits for."""
+    """Call `close` for the garbage collector, which may run in a thread that `close` awaits."""
     if threading.current_thread() is threading.main_thread():
         close()
     else:

@@ -52,6 +52,7 @@ class Unloader:
         self._pool, self._layout, self._feed, self._borrow = pool, layout, feed, borrow
         self._tally = tally
         self._most_skips = settings.on_error.max_rows if settings.on_error else 0
+        self._could_skip = settings.on_error is None and settings.on_start is None
         self._skips_epoch, self._skips = -1, 0
         self._emptied: Remark | None = None
 
@@ -75,7 +76,9 @@ class Unloader:
         if complete and chunk.repeats_last and message.stop == len(chunk.reached):
             delivery.remarks[built.count - 1] = Remark(repeated=1)
         if built.fault is not None:
-            delivery.error = self._error(built.fault, message, built.count, worker)
+            skippable = self._could_skip and built.fault.stage in ("transform", "__getitem__")
+            advice = " To leave such rows out, pass on_error=Skip()." if skippable else ""
+            delivery.error = self._error(built.fault, message, built.count, worker, advice)
         if built.skipped or message.spare:
             self._count_skips(message, built, delivery, worker)
         delivery.final = message.final and complete and delivery.error is None

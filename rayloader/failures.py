@@ -37,8 +37,6 @@ def from_fault(
     context = f"{worker}, {where(message, batch)}"
     error: RayLoaderError
     if fault.from_user:
-        if not advice and fault.stage in ("transform", "__getitem__"):
-            advice = " To leave such rows out, pass on_error=Skip()."
         error = WorkerError(
             f"{summarize(rows)}: {fault.stage} raised {type(cause).__name__}: {cause} "
             f"({context}).{advice}",

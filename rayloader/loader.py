@@ -71,6 +71,9 @@ class DataLoader:
         cache_limit: the most that the folder may hold.
     """
 
+    _cursor: Cursor
+    _size: int
+
     def __init__(
         self,
         dataset: Any,
@@ -220,8 +223,8 @@ class DataLoader:
             cursor.position, self._anchor = position, cursor.epoch * self._size + position
             self._engine.redirect(iterator, self._anchor, cursor.endless)
         else:
-            place = replace(cursor, position=position).place(self._size)
-            self._move(Cursor(*place, loaded=True, endless=cursor.endless))
+            epoch, position = replace(cursor, position=position).place(self._size)
+            self._move(Cursor(epoch, position, loaded=True, endless=cursor.endless))
 
     def state_dict(self) -> dict[str, Any]:
         """Where the newest iterator stands, as JSON data. The same on all ranks at one step."""

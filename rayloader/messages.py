@@ -18,7 +18,7 @@ MESSAGE_BYTES = 8 << 20
 _MESSAGE_SECONDS = 0.025
 _MOST_BATCHES = 512
 _CHUNK_ROWS = 1 << 14
-"""Rows looked up in the order at a time: each look-up has a fixed cost of about 100 microseconds."""
+"""Rows looked up in the order at a time: a look-up has a fixed cost of about 0.1 ms."""
 
 
 @dataclass(eq=False, slots=True)

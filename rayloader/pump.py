@@ -250,13 +250,16 @@ class Pump:
             elif self._thread is None:
                 self._wake()
         if self._pool.faults and not self._over and (not queue or queue[0].future is None):
+            if not queue and not self._cutter.done:  # so that the error can name the next rows
+                queue.append(self._cutter.cut(self._pool.size))
             raise self._death()
 
     def _prepared(self, message: Message) -> Message:
         if self._shards is not None:
+            # In this order: a message may begin in a window that it then leaves behind.
+            message.needed = self._shards.need(message.stored)
             if not message.final and not message.spare:
                 self._shards.follow(self._order, message.ticks, self._looks_on)
-            message.needed = self._shards.need(message.stored)
         return message
 
     @staticmethod

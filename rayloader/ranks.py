@@ -32,8 +32,8 @@ def resolve(rank: int | None, world_size: int | None, distributed: Any) -> Ranks
     launcher, found = _detect()
     if distributed is None and found.world_size > 1:
         raise ValueError(
-            f"{launcher} says that this process is rank {found.rank} of {found.world_size}, but the "
-            "loader was given no rank, so every rank would train on the same batches. Pass "
+            f"{launcher} says that this process is rank {found.rank} of {found.world_size}, but "
+            "the loader was given no rank, so every rank would train on the same batches. Pass "
             "distributed=True (or rank and world_size); or distributed=False if each process is "
             "meant to see all the data."
         )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -125,7 +126,8 @@ class Schedule:
 
     def measure(self, scan: Scanner, workers: int) -> None:
         """Read the length of every row for the strategy, once."""
-        column, pieces, here = self._strategy.column, [], []
+        column, here = self._strategy.column, []
+        pieces: list[Dataset] = []
         assert column is not None
         for part in self.layout.parts:
             assert isinstance(part.view, Dataset)
@@ -135,8 +137,9 @@ class Schedule:
             cuts = [0, len(view)]
             if not view._source.resident and view._in_storage_order()[1] is None:
                 groups = view._groups()
-                cuts = np.unique(groups[np.linspace(0, len(groups) - 1, workers + 1, dtype=int)])
-            pieces += [view.slice(a, b) for a, b in zip(cuts, cuts[1:], strict=False)]
+                even = np.linspace(0, len(groups) - 1, workers + 1, dtype=int)
+                cuts = np.unique(groups[even]).tolist()
+            pieces += [view.slice(a, b) for a, b in pairwise(cuts)]
         away = [piece for number, piece in enumerate(pieces) if number not in here]
         scanned = iter(scan(_scan_lengths, away) if away else [])
         found = [_scan_lengths(p) if n in here else next(scanned) for n, p in enumerate(pieces)]
@@ -181,7 +184,7 @@ class Schedule:
 
 
 class PlannedCourse(Course):
-    """From a tick to the end of its epoch; or, with `only`, that one step of the plan from there."""
+    """From a tick to the end of its epoch; or, with `only`, that one step counted from it."""
 
     def __init__(self, schedule: Schedule, tick: int, only: int | None = None) -> None:
         self._schedule, self._tick, self._plan = schedule, tick, schedule.plan(tick)

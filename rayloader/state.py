@@ -2,10 +2,15 @@
 
 Format 1, a stored format:
 
-    format      1
-    epoch       the epoch under way
-    position    rows of it that all ranks together have been given; `rows` once it is complete
-    rows        rows in an epoch
+    format_version  1
+    epoch           the epoch under way
+    position        rows of it that all ranks together have been given; `rows` once it is complete
+    rows            rows in an epoch
+    order           all the rest, as JSON text
+
+Those five keys are fixed for good: torch.distributed.checkpoint flattens a state, and loads only
+the keys that the new loader's own state has. Within `order`:
+
     seed, shuffle, lanes
     batching    what reorders the rows within an epoch (a token budget), or null
     sources     by name ("" outside a mixture): rows, fingerprint, window_rows (null: all),
@@ -16,6 +21,8 @@ Format 1, a stored format:
 
 from __future__ import annotations
 
+import json
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,6 +30,7 @@ from typing import Any
 from rayloader.order.blend import Blend
 
 FORMAT = 1
+_COUNTERS = ("format_version", "epoch", "position", "rows")
 
 
 @dataclass
@@ -83,11 +91,7 @@ def save(identity: Identity, frame: Frame, cursor: Cursor) -> dict[str, Any]:
         drawn = Blend(list(identity.weights.values())).counts(turn)
         for (name, weight), count in zip(identity.weights.items(), drawn, strict=True):
             sources[name] |= {"weight": weight, "cursor": frame.cursors.get(name, 0) + count}
-    return {
-        "format": FORMAT,
-        "epoch": epoch,
-        "position": position,
-        "rows": identity.rows,
+    order = {
         "seed": identity.seed,
         "shuffle": identity.shuffle,
         "lanes": frame.lanes,
@@ -96,13 +100,15 @@ def save(identity: Identity, frame: Frame, cursor: Cursor) -> dict[str, Any]:
         "turn": turn,
         "retired": {name: dict(entry) for name, entry in frame.retired.items()},
     }
+    counters = (FORMAT, epoch, position, identity.rows)
+    return {**dict(zip(_COUNTERS, counters, strict=True)), "order": json.dumps(order)}
 
 
 def load(
     state: Mapping[str, Any], identity: Identity, own: Frame, remix: bool
 ) -> tuple[Frame, Cursor]:
     """The frame and cursor that continue `state`, or a `ValueError` that says what differs."""
-    _check_form(state)
+    state = _opened(state)
     saved = {**state["retired"], **state["sources"]}
     position, mixed = state["position"], identity.weights is not None
     midway = 0 < position < state["rows"]
@@ -132,12 +138,18 @@ def load(
     return frame, Cursor(state["epoch"], position, loaded=True)
 
 
-def _check_form(state: Mapping[str, Any]) -> None:
-    if not isinstance(state, Mapping):
-        raise TypeError(f"a state is the dict from state_dict(), not a {type(state).__name__}")
-    if isinstance(state.get("format"), int) and state["format"] > FORMAT:
+def _opened(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The counters and the fields of `order` in one dict, once it is sure that they are sound."""
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"a state is the dict from state_dict(), not a {type(saved).__name__}")
+    # Checkpoint libraries may give integers back as NumPy's or as arrays.
+    state: dict[str, Any] = {
+        name: operator.index(value) if hasattr(value, "__index__") else value
+        for name, value in saved.items()
+    }
+    if isinstance(version := state.get("format_version"), int) and version > FORMAT:
         raise ValueError(
-            f"this state has format {state['format']}, and this rayloader reads up to format "
+            f"this state has format version {version}, and this rayloader reads up to version "
             f"{FORMAT}. Upgrade rayloader."
         )
 
@@ -149,10 +161,15 @@ def _check_form(state: Mapping[str, Any]) -> None:
             found = "is missing" if value is ... else f"is {value!r}"
             raise ValueError(f'this is not a state from state_dict(): "{name}" {found}')
 
-    for name in ("format", "lanes"):
-        require(state, name, int, least=1)
-    for name in ("epoch", "position", "rows", "seed"):
-        require(state, name, int)
+    for name in _COUNTERS:
+        require(state, name, int, least=int(name == "format_version"))
+    require(state, "order", str)
+    try:
+        state = {**json.loads(state["order"]), **state}
+    except (ValueError, TypeError):
+        raise ValueError('this is not a state from state_dict(): "order" is damaged') from None
+    require(state, "lanes", int, least=1)
+    require(state, "seed", int)
     require(state, "shuffle", bool)
     require(state, "batching", str, nullable=True)
     require(state, "turn", int, nullable=True)
@@ -165,6 +182,7 @@ def _check_form(state: Mapping[str, Any]) -> None:
                 require(entry, number, int)
     if state["position"] > state["rows"]:
         raise ValueError('this is not a state from state_dict(): "position" is beyond "rows"')
+    return state
 
 
 def _differences(

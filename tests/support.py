@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -62,6 +63,7 @@ def start_script(folder, code, **env):
         [sys.executable, script],
         cwd=folder,
         env={**os.environ, "PYTHONPATH": str(ROOT), **env},
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
@@ -77,3 +79,29 @@ def run_script(folder, code, **env):
         process.kill()
     assert process.returncode == 0, err
     return out, err
+
+
+def pids(loader):
+    return [worker.pid for worker in loader.stats().workers]
+
+
+def alive(pid):
+    try:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def logger_to(path):
+    """A transform of numbers that notes each in a file, from whichever process it runs in."""
+
+    def note(number):
+        with open(path, "a") as file:
+            file.write(f"{number}\n")
+        return number
+
+    return note
+
+
+def logged(path):
+    return [int(line) for line in path.read_text().split()] if path.exists() else []

@@ -18,6 +18,7 @@ from rayloader.collate.base import ColumnCollate
 from rayloader.datasets.blocks import Blocks
 from rayloader.datasets.columns import Ragged, slice_column, to_columns, to_samples
 from rayloader.datasets.memory import table_from_numpy
+from rayloader.datasets.take import no_rows
 from rayloader.errors import BadValueError, DataError
 from rayloader.order import Indices
 from rayloader.tree import Deferred
@@ -280,7 +281,8 @@ class Builder:
         """`function` of each value, less those for which it raises and that may be skipped."""
         assert work.ticks is not None
         ticks: Indices = work.ticks
-        place.stage, results, lost = stage, [], set()
+        place.stage, results = stage, []
+        lost: set[int] = set()
         span = ticks[places.start : places.stop] if isinstance(places, range) else ticks[places]
         for place.tick, value in zip(span.tolist(), values, strict=True):
             try:
@@ -319,7 +321,7 @@ class Builder:
 def _fixed_shape(blocks: Blocks | None) -> bool:
     """Whether no column's shape can vary between batches."""
     assert blocks is not None
-    pending: list[Any] = [to_columns(blocks.schema.empty_table(), {})]
+    pending: list[Any] = [to_columns(no_rows(blocks.schema), {})]
     for column in pending:
         if isinstance(column, dict):
             pending += column.values()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pyarrow.compute as pc
 
 from rayloader.datasets.columns import check_fills, to_columns, to_samples
 from rayloader.datasets.source import PIECE_BYTES, Source, digest
-from rayloader.datasets.take import take
+from rayloader.datasets.take import no_rows, take
 from rayloader.errors import BadValueError, DataError, RowRef
 from rayloader.order import Indices, run_of
 from rayloader.order.permutation import key, permute
@@ -174,8 +175,7 @@ class Dataset:
         """Every row once, in pieces of bounded size, each with the indices of its rows."""
         view, indices = self._in_storage_order()
         piece_rows = max(1, int(PIECE_BYTES / self._source.row_bytes()))
-        groups = view._groups().tolist()
-        for first, end in zip(groups, groups[1:], strict=False):
+        for first, end in pairwise(view._groups().tolist()):
             for start in range(first, end, piece_rows):
                 stop = min(end, start + piece_rows)
                 here = np.arange(start, stop) if indices is None else indices[start:stop]
@@ -221,7 +221,7 @@ def check_columns(columns: Sequence[str], present: Sequence[str], where: str) ->
 
 def _columns_named(expression: pc.Expression, schema: pa.Schema) -> list[str]:
     """The columns without which `expression` cannot be evaluated: pyarrow does not list them."""
-    empty = schema.empty_table()
+    empty = no_rows(schema)
     try:
         empty.filter(expression)
     except pa.ArrowException as error:

@@ -102,7 +102,7 @@ class Layout:
     def refs(self, slots: Indices) -> list[RowRef]:
         if not self.mixed:
             return self._refs(self.parts[0], slots)
-        refs = {}
+        refs: dict[int, RowRef] = {}
         for number, at in grouped(self.sources(slots)):
             part = self.parts[number]
             named = self._refs(part, slots[at] - self._offsets[number])
@@ -142,7 +142,7 @@ class Layout:
 
     def _cut(self, dataset: Any, shuffle: bool, pack: bool, cache: DiskCache | None) -> None:
         """Give each part a stretch of blocks. Views of one source share theirs where they can."""
-        outer = dataset if self.mixed else self.parts[0].dataset
+        outer: Any = dataset if self.mixed else self.parts[0].dataset
         families: dict[int, list[tuple[Part, Dataset]]] = {}
         for part in self.parts:
             assert isinstance(part.view, Dataset)

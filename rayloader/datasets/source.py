@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from rayloader.datasets.take import take
+from rayloader.datasets.take import no_rows, take
 from rayloader.order import Indices, grouped, run_of
 
 PIECE_BYTES = 64 << 20
@@ -72,7 +72,7 @@ class Source(ABC):
     def take(self, rows: Indices) -> pa.Table:
         """These rows in this order, reading each group front to back, a piece at a time."""
         if not len(rows):
-            return self.schema.empty_table()
+            return no_rows(self.schema)
         piece_rows = max(1, int(PIECE_BYTES / self.row_bytes()))
         first = self.groups[run_of(self.groups, rows)]
         pieces = grouped(first + (rows - first) // piece_rows * piece_rows)

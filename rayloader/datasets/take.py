@@ -15,10 +15,15 @@ Pick: TypeAlias = tuple[pa.RecordBatch, Indices, Indices]
 """A batch, some rows of it, and their places in the result."""
 
 
+def no_rows(schema: pa.Schema) -> pa.Table:
+    """`Schema.empty_table` fails on a tensor type with a permutation."""
+    return pa.Table.from_arrays([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
 def take(table: pa.Table, rows: Indices) -> pa.Table:
     """A copy of these rows, in this order."""
     if not len(rows):
-        return table.schema.empty_table()
+        return no_rows(table.schema)
     plain = recast(table, takeable(table.schema))
     return recast(take_across(picks(plain, rows, np.arange(len(rows)))), table.schema)
 

@@ -1,6 +1,7 @@
 """Which rows, and when. Pure functions in NumPy."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -28,4 +29,4 @@ def grouped(keys: Indices) -> list[tuple[int, Indices]]:
     by_key = np.argsort(keys, kind="stable")
     ordered = keys[by_key]
     cuts = [0, *(np.flatnonzero(ordered[1:] != ordered[:-1]) + 1).tolist(), len(keys)]
-    return [(int(ordered[a]), by_key[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+    return [(int(ordered[a]), by_key[a:b]) for a, b in pairwise(cuts)]

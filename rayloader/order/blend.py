@@ -80,7 +80,8 @@ def _share(counts: Indices, fork: _Node) -> Indices:
     weight = fork.branches[0].weight
     whole = counts // fork.weight
     rest = counts - whole * fork.weight
-    return whole * weight + (rest * weight + fork.weight // 2) // fork.weight
+    share: Indices = whole * weight + (rest * weight + fork.weight // 2) // fork.weight
+    return share
 
 
 class MixedOrder(Order):

@@ -46,7 +46,7 @@ def permute(positions: Indices, size: int, seed: int) -> Indices:
 
 
 def _feistel(values: Indices, size: int, keys: NDArray[np.uint32]) -> Indices:
-    """Permute a grid of `height` rows by `2**bits` columns, shifting each by a hash of the other."""
+    """Permute a grid of `height` rows by `2**bits` columns, moving each by a hash of the other."""
     bits = size.bit_length() // 2
     mask, height = np.uint32((1 << bits) - 1), np.uint32(((size - 1) >> bits) + 1)
     column = values.astype(np.uint32) & mask

@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -161,7 +162,7 @@ def _fill_last_step(bounds: Indices, world_size: int) -> Indices:
     missing = world_size - present
     last_step = bounds[-present - 1 :].tolist()
     if last_step[-1] - last_step[0] >= world_size:  # halve its largest batch, again and again
-        heap = [(a - b, a) for a, b in zip(last_step, last_step[1:], strict=False)]
+        heap = [(a - b, a) for a, b in pairwise(last_step)]
         heapq.heapify(heap)
         cuts = []
         for _ in range(missing):

@@ -76,9 +76,10 @@ class DataWorker:
         self._store_bytes, step = store_bytes, "unpickle"
         try:
             recipe = pickle.loads(pickled_recipe)
-            step = "construct"
+            step = "worker_init_fn"
             if recipe.on_start is not None:
-                recipe.on_start(recipe.datasets[0], self._number)
+                recipe.on_start(recipe.datasets[0] if recipe.datasets else None, self._number)
+            step = "construct"
             self._builder = Builder(recipe, self._blocks, shared=False)
         except (Exception, SystemExit) as error:
             return step, PackedError.of(error)

@@ -73,7 +73,7 @@ class ActorPool(Pool):
         self._gatherers: dict[int, _Gatherer] = {}
         self._putter = ThreadPoolExecutor(2, "rayloader-put")
         self._metrics = Metrics(spec.rank)
-        self._running = self._ready = self._head_lost = False
+        self._started = self._running = self._ready = self._head_lost = False
         self._lock = threading.RLock()
         head = ray.get_runtime_context().gcs_address
         self._watch = None if lease.embedded else Watch(head, self._host_lost)
@@ -88,6 +88,9 @@ class ActorPool(Pool):
         if not missing:
             return []
         self._running = self._ready = False
+        if self._started:  # Ray may try for minutes to fetch these from a lost host that had a copy
+            self._recipe, self._blocks = ray.put(ray.get(self._recipe)), ray.put(self._spec.blocks)
+        self._started = True
         options = placement.actor_options(self._spec.placement, self.size, self._spec.rank)
         home = os.path.expanduser("~") if self._lease.embedded else None
         path = [os.path.abspath(entry) for entry in sys.path]
@@ -103,7 +106,10 @@ class ActorPool(Pool):
         return missing
 
     def can_load(self) -> bool:
-        if not self._running and all([self._greet(n, a) for n, a in list(self._actors.items())]):
+        if self._running:
+            return True
+        greeted = [self._greet(number, actor) for number, actor in list(self._actors.items())]
+        if all(greeted):
             nodes = {worker.node_id for worker in self.workers.values() if worker.node_id}
             self._watch_hosts()
             if self._spec.gather_here and nodes == {self._here}:

@@ -20,7 +20,7 @@ from rayloader.workers.pool import LOAD_THREADS, Handed, Pool, WorkerInfo
 
 
 class LocalPool(Pool):
-    """User code runs in the calling thread, a batch at a time. Only reading is in the background."""
+    """User code runs in the calling thread, a batch at a time. Only reads run beside it."""
 
     size = 1
     inline = True

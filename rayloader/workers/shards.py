@@ -89,7 +89,7 @@ class Shards:
         needed = []
         for block in np.unique(blocks[~self._blocks.mapped[blocks]]).tolist():
             held = self._held.get(block)
-            if held is None or self._later.pop(block, None):
+            if held is None or self._later.pop(block, None) is not None:
                 held = self._urgent[block] = held or self._want(block)
             needed.append(held)
         return needed

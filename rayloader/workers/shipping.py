@@ -31,6 +31,8 @@ def pickled(recipe: Recipe) -> bytes:
 def set_up_failed(worker: WorkerInfo, step: str, error: BaseException) -> WorkerError:
     if step == "construct":
         return construction_failed(worker, error)
+    if step == "worker_init_fn":
+        return WorkerError(f"{worker}: {step} raised {type(error).__name__}: {error}")
     if isinstance(error, ModuleNotFoundError):
         return WorkerError(
             f'{worker} cannot import the module "{error.name}", which the dataset or a transform '

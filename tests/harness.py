@@ -1,0 +1,97 @@
+"""One harness for every kind of dataset and batching: run a job's ranks side by side."""
+
+import json
+from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
+
+import rayloader as rl
+from tests.support import ROOT, flat
+
+STORED = ROOT / "tests" / "stored"
+WINDOWED = {"shuffle_window": 2400}
+
+
+@dataclass
+class Job:
+    dataset: object
+    settings: dict = field(default_factory=dict)
+    each_row_once: bool = True
+
+    @property
+    def budgeted(self):
+        return "batch_strategy" in self.settings
+
+    def loaders(self, world, global_batch=12, state=None, **settings):
+        settings = {"shuffle": True, "seed": 5, "num_workers": 0, **self.settings, **settings}
+        size = global_batch // world
+        ranks = [
+            rl.DataLoader(self.dataset, batch_size=size, rank=rank, world_size=world, **settings)
+            for rank in range(world)
+        ]
+        for loader in ranks if state else ():
+            loader.load_state_dict(json.loads(json.dumps(state)))
+        return ranks
+
+
+def names(batch):
+    """What tells a batch's rows apart: their id, or a packed row's first token."""
+    if isinstance(batch, np.ndarray):
+        return batch.tolist()
+    return (batch["id"] if "id" in batch else batch["tokens"][:, 0]).tolist()
+
+
+def run(loaders, count=None, start=iter):
+    """`count` steps, or the rest of an epoch. A step holds a list of rows for each rank."""
+    by_rank = []
+    for loader in loaders:
+        with start(loader) as batches:
+            by_rank.append([names(batch) for batch in islice(batches, count)])
+    return [list(step) for step in zip(*by_rank, strict=True)]
+
+
+def merged(steps):
+    """The rows of each step, whichever rank had them."""
+    return [sorted(flat(step)) for step in steps]
+
+
+def state_of(loaders):
+    first, *others = (loader.state_dict() for loader in loaders)
+    assert all(other == first for other in others)
+    return first
+
+
+def make_jobs():
+    """Over stored files, since saved states know their data by its footers.
+
+    plain: ids 0 to 1,002 in groups of 17. classes: 500 ids, with y = id // 230.
+    text: 503 documents of 1 to 23 tokens in groups of 9, with no token twice.
+    """
+    plain, text, labelled = (rl.read_parquet(STORED / n) for n in ("plain", "text", "classes"))
+    halves = {"a": plain.slice(0, 700), "b": plain.slice(700, 1003)}
+    budget = {"batch_strategy": rl.TokenBudget("tokens", 64)}
+    packs = {"a": text.slice(0, 300), "b": text.slice(300, 503)}
+    packs = {name: rl.pack(part, "tokens", 16) for name, part in packs.items()}
+    whole = rl.pack(text, "tokens", 32, split_documents=False)
+    return {
+        "exact": Job(plain),
+        "unshuffled": Job(plain, {"shuffle": False, **WINDOWED}),
+        "windowed": Job(plain, WINDOWED),
+        "selected": Job(plain.select(np.arange(1002, 0, -2)), {"shuffle_window": 1600}),
+        "python": Job(range(503)),
+        "budget": Job(text, budget),
+        "windowed budget": Job(text, {**budget, "shuffle_window": 12_000}),
+        "packed": Job(packs["a"]),
+        "packed whole": Job(whole, {"shuffle_window": 40_000}),
+        "mixed": Job(rl.mix(halves, {"a": 1, "b": 2}), each_row_once=False),
+        "windowed mix": Job(rl.mix(halves, {"a": 7, "b": 3}, 601), WINDOWED, False),
+        "mixed packs": Job(rl.mix(packs, {"a": 1, "b": 1}), each_row_once=False),
+        "resampled": Job(labelled.resample("y"), each_row_once=False),
+    }
+
+
+KINDS = [
+    *("exact", "unshuffled", "windowed", "selected", "python", "budget", "windowed budget"),
+    *("packed", "packed whole", "mixed", "windowed mix", "mixed packs", "resampled"),
+]
