@@ -1,0 +1,237 @@
+"""The loader under Hugging Face's `Trainer`."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from accelerate.utils import find_batch_size, recursively_apply
+
+from rayloader.loader import DataLoader
+
+if TYPE_CHECKING:
+    from transformers import Trainer as _Trainer
+else:
+    _Trainer = object
+
+__all__ = ["TrainerMixin"]
+
+_STATE_FILE = "rayloader_state.json"
+_HOOKS = ("get_resumed_dataloader", "_init_training_state", "_save_rng_state")
+
+
+class TrainerMixin(_Trainer):  # type: ignore[misc]
+    """Lets a `Trainer` take a `DataLoader` wherever it takes a dataset.
+
+        class Trainer(TrainerMixin, transformers.Trainer): ...
+
+        Trainer(model, args, train_dataset=train_loader, eval_dataset=eval_loader).train()
+
+    Checkpoints hold the loader's state, and `resume_from_checkpoint` goes on with the next row.
+    Batches reach the model as the loader makes them: the trainer's batch sizes, `data_collator`
+    and `remove_unused_columns` apply to ordinary datasets only. The loaders are yours to close.
+    """
+
+    _remix = False
+    _before_step: tuple[int, dict[str, Any]] | None = None
+    """The newest optimizer step to have taken batches, and the loader's state before it did."""
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        place = cls.__mro__.index(TrainerMixin)
+        trainers = [base for base in cls.__mro__ if base.__module__ == "transformers.trainer"]
+        for trainer in trainers:
+            if cls.__mro__.index(trainer) < place:
+                raise TypeError(
+                    f"TrainerMixin must come before the trainer: class {cls.__name__}"
+                    "(TrainerMixin, Trainer)"
+                )
+        missing = [hook for hook in _HOOKS if not any(hasattr(t, hook) for t in trainers)]
+        if trainers and missing:
+            raise TypeError(
+                f"this version of transformers has no Trainer.{missing[0]}, which TrainerMixin "
+                "needs in order to resume. It is tested with transformers 5.27."
+            )
+
+    def train(self, *arguments: Any, remix: bool = False, **keywords: Any) -> Any:
+        """As `Trainer.train`. `remix` is as for `DataLoader.load_state_dict`."""
+        self._remix, self._before_step = remix, None
+        return super().train(*arguments, **keywords)
+
+    def get_train_dataloader(self) -> Any:
+        loader = self.train_dataset
+        if not isinstance(loader, DataLoader):
+            return super().get_train_dataloader()
+        _check_format(loader)
+        if not _varies(loader):
+            return loader
+        if self.args.max_steps <= 0:
+            raise ValueError(
+                f"with {loader._engine.settings.batch_strategy!r} epochs may differ in length, "
+                "which Trainer cannot follow. Set max_steps: it then trains on loader.stream()."
+            )
+        return _Stream(loader)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        if isinstance(self.train_dataset, DataLoader):
+            return dataloader  # its state has put it there
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def get_batch_samples(self, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(self.train_dataset, DataLoader):
+            self._before_step = self.state.global_step, self.train_dataset.state_dict()
+        return super().get_batch_samples(*arguments, **keywords)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(data, str):
+            data = self.eval_dataset[data]
+        if isinstance(data, DataLoader):
+            return self._one_pass(data)
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        if isinstance(test_dataset, DataLoader):
+            return self._one_pass(test_dataset)
+        return super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
+        if isinstance(dataloader, _Evaluation):
+            self.gather_function = dataloader.gather  # the loop puts its own back as it ends
+        return super().evaluation_loop(dataloader, *arguments, **keywords)
+
+    def _one_pass(self, loader: DataLoader) -> _Evaluation:
+        _check_format(loader)
+        if loader is self.train_dataset and self.is_in_train:
+            loader = copy.copy(loader)
+        return _Evaluation(loader, self.accelerator, self.args.eval_batch_size)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        """Called for each checkpoint that can be resumed, before it is complete or pushed."""
+        super()._save_rng_state(output_dir)
+        if isinstance(self.train_dataset, DataLoader) and self.args.should_save:
+            state = self.train_dataset.state_dict()
+            if self._before_step is not None and self._before_step[0] == self.state.global_step:
+                state = self._before_step[1]  # saved within a step, whose gradients are lost
+            Path(output_dir, _STATE_FILE).write_text(json.dumps(state))
+
+    def _init_training_state(
+        self,
+        max_steps: int,
+        num_update_steps_per_epoch: int,
+        num_train_epochs: int,
+        resume_from_checkpoint: str | None,
+        trial: Any,
+    ) -> tuple[int, int]:
+        """The epoch to go on in, and the batches of it that are done."""
+        counted: tuple[int, int] = super()._init_training_state(
+            max_steps, num_update_steps_per_epoch, num_train_epochs, resume_from_checkpoint, trial
+        )
+        loader = self.train_dataset
+        if not isinstance(loader, DataLoader):
+            return counted
+        if resume_from_checkpoint is None or self.args.ignore_data_skip:
+            loader.set_epoch(0)
+            return counted
+        state = _saved_state(resume_from_checkpoint)
+        if _varies(loader):
+            loader.load_state_dict(state, remix=self._remix)
+            return counted
+        # Trainer's own count is wrong once the global batch has changed.
+        whole = len(loader)
+        loader.load_state_dict(state, remix=self._remix)
+        done = max(0, whole - (len(loader) - loader.step))
+        return loader.epoch, done - done % self.args.gradient_accumulation_steps
+
+
+class _Stream:
+    """Has no length, so that Trainer counts steps and not epochs."""
+
+    def __init__(self, loader: DataLoader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._loader.stream()
+
+
+class _Evaluation:
+    """Epoch 0 of a loader, and the gathering of its results from ranks whose batches differ."""
+
+    remainder = -1
+    end_of_dataloader = False
+    """These two are read by Accelerate's `GradientState`."""
+
+    def __init__(self, loader: DataLoader, accelerator: Any, loss_copies: int) -> None:
+        loader.set_epoch(0)
+        self.dataset = loader.dataset
+        self._loader, self._length = loader, len(loader)
+        self._accelerator, self._loss_copies = accelerator, loss_copies
+        self._rows, self._repeated = 0, False
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Any]:
+        self._loader.set_epoch(0)
+        self._accelerator.gradient_state._add_dataloader(self)
+        try:
+            with iter(self._loader) as batches:
+                repeats = 0
+                for number, batch in enumerate(batches, 1):
+                    self._repeated, repeats = batches.repeated_rows > repeats, batches.repeated_rows
+                    self._rows = _rows_of(batch)
+                    self.end_of_dataloader = number == self._length
+                    yield batch
+        finally:
+            self._accelerator.gradient_state._remove_dataloader(self)
+
+    def gather(self, results: Any) -> Any:
+        """All ranks' results for the newest batch, one entry a row, without repeated rows."""
+        return recursively_apply(self._gather_tensor, results)
+
+    def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        accelerator, tensor = self._accelerator, torch.atleast_1d(tensor)
+        if tensor.shape == (self._loss_copies,) and self._loss_copies != self._rows:
+            # The batch's loss, which Trainer repeats for the batch size of its own arguments.
+            tensor = tensor[:1].repeat(self._rows)
+        if accelerator.num_processes == 1 or self._loader.world_size == 1:
+            return tensor[:0] if self._repeated else tensor
+        kept = torch.tensor([0 if self._repeated else len(tensor)], device=tensor.device)
+        counts = accelerator.gather(kept).tolist()
+        parts = accelerator.gather(accelerator.pad_across_processes(tensor)).chunk(len(counts))
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+
+def _rows_of(batch: Any) -> int:
+    """The first tensor's length. `find_batch_size` refuses the strings that a batch may hold."""
+    tensors = [value for value in batch.values() if torch.is_tensor(value) and value.ndim]
+    return int(find_batch_size(tensors or batch))
+
+
+def _varies(loader: DataLoader) -> bool:
+    """Whether epochs may differ in their number of batches."""
+    return loader._engine.schedule.batch_size is None
+
+
+def _check_format(loader: DataLoader) -> None:
+    settings = loader._engine.settings
+    if settings.batch_format != "torch" and (settings.batch_format or settings.device is None):
+        raise ValueError(
+            f'Trainer needs tensors, and this loader gives "{settings.batch_format or "numpy"}" '
+            'batches. Build it with device=args.device, or with batch_format="torch".'
+        )
+
+
+def _saved_state(checkpoint: str) -> Any:
+    path = Path(checkpoint, _STATE_FILE)
+    if not path.exists():
+        raise FileNotFoundError(
+            f"{path} is missing, so the loader cannot know which rows were trained on. The "
+            "checkpoint was saved without TrainerMixin, or with save_only_model. To resume from "
+            "the start of its epoch, pass TrainingArguments(ignore_data_skip=True)."
+        )
+    return json.loads(path.read_text())

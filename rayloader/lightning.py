@@ -1,0 +1,150 @@
+"""The loader under Lightning's `Trainer`.
+
+Lightning opens iterators that it never uses, leaves others unfinished, and does not load a
+loader's state from a checkpoint saved at an epoch's end. Nothing is imported from it here, so both
+`lightning.pytorch` and `pytorch_lightning` work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rayloader.loader import DataLoader
+
+__all__ = ["prepare"]
+
+
+def prepare(loader: DataLoader, trainer: Any, *, remix: bool = False) -> _Prepared:
+    """What `train_dataloader()` and the other loader hooks should return for `loader`.
+
+    Checkpoints then hold the loader's state, and a resumed run goes on with the next row.
+    Validation, test and prediction passes all read epoch 0.
+
+    Args:
+        loader: built in the hook or in `setup()`, where `distributed=True` finds the ranks.
+        trainer: the hook's `self.trainer`.
+        remix: as for `DataLoader.load_state_dict`.
+    """
+    if not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"prepare takes one rayloader.DataLoader, not a {type(loader).__name__}. "
+            "For a list or dict of loaders, prepare each."
+        )
+    if not hasattr(trainer, "fit_loop"):
+        raise TypeError(
+            f"prepare needs Lightning's Trainer, not {trainer!r}. Call it in a hook such as "
+            "train_dataloader(), with self.trainer."
+        )
+    return _Prepared(loader, trainer, remix)
+
+
+class _Prepared:
+    def __init__(self, loader: DataLoader, trainer: Any, remix: bool) -> None:
+        self.loader, self._trainer, self._remix = loader, trainer, remix
+        self._before_batch: dict[str, Any] | None = None
+        self._uncounted = False
+        """Whether a loaded state is within an epoch of which Lightning has counted no batch."""
+
+    @property
+    def dataset(self) -> Any:
+        return self.loader.dataset
+
+    def __len__(self) -> int:
+        if self._trainer.training:
+            self._catch_up()
+        else:
+            self.loader.set_epoch(0)
+        return len(self.loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Lazy, so that an iterator that gives no batch does not move the loader."""
+        self._check_ranks()
+        if not self._trainer.training:
+            self.loader.set_epoch(0)
+            yield from self.loader
+            return
+        self._check_lengths()
+        if self._progress.ready >= self._trainer.num_training_batches:
+            return  # with max_steps, Lightning resumes a finished epoch and asks it for one more
+        self._take_place()
+        with iter(self.loader) as batches:
+            before = self.loader.state_dict()
+            for batch in batches:
+                self._before_batch = before
+                yield batch
+                before = self.loader.state_dict()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A batch whose step did not finish, as when it raised, is not counted."""
+        if self._before_batch is not None and self._progress.ready > self._progress.processed:
+            return self._before_batch
+        return self.loader.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        whole = len(self)
+        self.loader.load_state_dict(state_dict, remix=self._remix)
+        if self._progress.processed and self._trainer.train_dataloader is self:
+            self._recount(whole)
+
+    def _recount(self, whole: int) -> None:
+        """Lightning ends an epoch by its own count, which another global batch size upsets."""
+        loader, loop, progress = self.loader, self._trainer.fit_loop, self._progress
+        if loader.step and not loop.epoch_loop.batch_progress.is_last_batch:
+            done = max(0, whole - (len(loader) - loader.step))
+            self._uncounted = not done
+        else:
+            done = loop._combined_loader.limits[0]
+            if progress.completed < progress.processed:  # then held against the next epoch's length
+                done = max(done, len(loader))
+        shift = done - progress.processed
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(progress, name, getattr(progress, name) + shift)
+
+    @property
+    def _progress(self) -> Any:
+        """Lightning's counts of the training batches of this epoch."""
+        return self._trainer.fit_loop.epoch_loop.batch_progress.current
+
+    def _catch_up(self) -> None:
+        """A loader that was built in a later epoch starts at that epoch."""
+        if (self.loader.epoch, self.loader.step) == (0, 0):
+            self.loader.set_epoch(self._trainer.current_epoch)
+
+    def _take_place(self) -> None:
+        """Go on where the loader stands if Lightning is within an epoch, else start the next.
+
+        Lightning's epoch number will not do: it also goes up when `max_steps` stops a run midway.
+        """
+        loader, loop = self.loader, self._trainer.fit_loop
+        states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+        if not self._trainer.reload_dataloaders_every_n_epochs:  # or they may be other data's
+            loop._combined_loader._load_state_dicts(states)
+        self._catch_up()
+        within, self._uncounted = self._progress.ready or self._uncounted, False
+        if within:
+            loader.load_state_dict(loader.state_dict())
+        else:
+            loader.set_epoch(loader.epoch + (loader.step > 0))
+
+    def _check_ranks(self) -> None:
+        trainer, loader = self._trainer, self.loader
+        split = trainer.distributed_sampler_kwargs
+        if not split or not trainer._accelerator_connector.use_distributed_sampler:
+            return
+        if (loader.rank, loader.world_size) != (split["rank"], split["num_replicas"]):
+            raise ValueError(
+                f"the loader is rank {loader.rank} of {loader.world_size}, but Lightning runs this "
+                f"process as rank {split['rank']} of {split['num_replicas']}. Build the loader in "
+                "setup() or in its hook, with distributed=True. To split the data in a way of "
+                "your own, pass Trainer(use_distributed_sampler=False)."
+            )
+
+    def _check_lengths(self) -> None:
+        engine, trainer = self.loader._engine, self._trainer
+        if engine.schedule.batch_size is None and trainer.reload_dataloaders_every_n_epochs != 1:
+            raise ValueError(
+                f"with {engine.settings.batch_strategy!r} epochs may differ in length, and "
+                "Lightning would cut them all to the first one's. Pass "
+                "Trainer(reload_dataloaders_every_n_epochs=1)."
+            )
