@@ -31,7 +31,7 @@ from cluster.hosts import Host, Network, ProcessId
 HEAD = "head"
 STORE_BYTES = 256 << 20
 START_SECONDS = 120
-LOOPBACK_RAY = Path(__file__).with_name("loopback_ray.py")
+OFFLINE_RAY = Path(__file__).with_name("offline_ray.py")
 
 
 def environment_with(settings: Mapping[str, str]) -> dict[str, str]:
@@ -50,7 +50,7 @@ def offline_settings(home: Path) -> dict[str, str]:
         "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
         "RAY_TMPDIR": str(home),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # with 0, Ray keeps to 127.0.0.1
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # see offline_ray.py
         "AWS_EC2_METADATA_DISABLED": "true",
     }
 
@@ -165,7 +165,6 @@ class LocalCluster:
         return offline_settings(self.folder / name) | {
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN_PATH": str(self.folder / "token"),
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(self.isolated)),
             "PYTHONUNBUFFERED": "1",
         }
 
@@ -175,10 +174,9 @@ class LocalCluster:
             if name == HEAD
             else [f"--address={self.address}"]
         )
-        ray = ["-m", "ray.scripts.scripts"] if self.isolated else [str(LOOPBACK_RAY)]
         return [
             *("sh", "-c", '"$@" >"$0" 2>&1; echo "ray start ended" >>"$0"', str(self._log(name))),
-            *(sys.executable, *ray, "start", "--block", *role),
+            *(sys.executable, str(OFFLINE_RAY), "start", "--block", *role),
             f"--node-name={name}",
             f"--labels=host={name}",
             f"--temp-dir={self.folder / name / 'ray'}",

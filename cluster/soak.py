@@ -168,6 +168,8 @@ class Supervisor:
 
     def whole(self) -> bool:
         self.counts["whole epochs"] += 1
+        if self.counts["whole epochs"] % 10 == 0:
+            print(", ".join(f"{n} {name}" for name, n in self.counts.items()), file=sys.stderr)
         return not self._host_lost
 
     def record(self, figures: dict[str, float]) -> None:
@@ -235,6 +237,7 @@ def main() -> None:
         return
 
     signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"hang: no progress in {HANG_SECONDS} s"))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     began = time.monotonic()
     with LocalCluster(workers=1) as cluster:
         write_data(cluster.folder / "data")

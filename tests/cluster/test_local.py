@@ -59,6 +59,9 @@ def test_hosts_are_apart_have_no_route_out_and_go_with_down(script):
     assert json.loads(nodes) == {"head": "head", "worker1": "worker1"}
     routes = json.loads(script("run", "head", "--", "ip", "-json", "route").stdout)
     assert [route["dst"] for route in routes] == ["10.213.0.0/24"]
+    logs = [path for path in folder.rglob("*") if path.suffix in (".log", ".err", ".out")]
+    assert logs
+    assert not [log for log in logs if b"external connectivity" in log.read_bytes()]
 
     note = str(folder / "private" / "it's mine")
     assert script("run", "head", "--", "touch", note).returncode == 0

@@ -1,6 +1,7 @@
 """cluster/slurm.sbatch under a real Slurm, on hosts of its own."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -10,12 +11,13 @@ import psutil
 import pytest
 
 from cluster.hosts import Network
-from cluster.local import environment_with, offline_settings
+from cluster.local import OFFLINE_RAY, environment_with, offline_settings
 from tests.cluster.support import needs_root
 from tests.support import ROOT, wait_until
 
 pytestmark = [
     pytest.mark.cluster,
+    pytest.mark.timeout(600),
     needs_root,
     pytest.mark.skipif(not shutil.which("slurmctld"), reason="needs slurm-wlm and munge"),
 ]
@@ -40,6 +42,10 @@ SlurmdParameters=config_overrides
 NodeName=node[1-2] CPUs=2
 PartitionName=all Nodes=ALL Default=YES
 """
+# The job's `ray` is told its node's address, so that it does not look for a route out.
+RAY = f"""#!/bin/sh
+exec python {shlex.quote(str(OFFLINE_RAY))} "$@" --node-ip-address="$(hostname -i)"
+"""
 
 
 @pytest.fixture
@@ -52,14 +58,14 @@ def slurm():
         key.write_bytes(os.urandom(128))
         key.chmod(0o600)
         (folder / "slurm.conf").write_text(CONFIGURATION.format(own=own, folder=folder))
-        env = environment_with(
-            offline_settings(folder / "home")
-            | {
-                "SLURM_CONF": str(folder / "slurm.conf"),
-                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
-                "RAY_TMPDIR": str(own),
-            }
-        )
+        (folder / "ray").write_text(RAY)
+        (folder / "ray").chmod(0o700)
+        env = environment_with(offline_settings(folder / "home"))
+        env |= {
+            "PATH": os.pathsep.join([name, env["PATH"]]),
+            "SLURM_CONF": str(folder / "slurm.conf"),
+            "RAY_TMPDIR": str(own),
+        }
         try:
             hosts = [network.add("node1"), network.add("node2")]
 
@@ -91,6 +97,7 @@ def test_batch_script_trains_on_two_nodes_and_leaves_no_ray_behind(slurm, tmp_pa
     assert job.returncode == 0, log.read_text()
     assert "saved epoch 1 step 0" in log.read_text()
     assert "Connecting to existing Ray cluster" in log.read_text()
+    assert "external connectivity" not in log.read_text()
     wait_until(lambda: not any(runs_ray(host) for host in hosts))
 
 
