@@ -5,6 +5,7 @@ accelerate launch --num_processes 2 examples/with_accelerate.py runs/accelerate
 """
 
 import argparse
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,8 @@ def main() -> None:
 
     with train, val:
         done = train.epoch * len(train) + train.step
-        for step, batch in zip(range(done + 1, options.steps + 1), train.stream(), strict=False):
+        epochs = itertools.chain.from_iterable(itertools.repeat(train))
+        for step, batch in zip(range(done + 1, options.steps + 1), epochs, strict=False):
             accelerator.backward(nn.functional.cross_entropy(model(batch["x"]), batch["y"]))
             optimizer.step()
             optimizer.zero_grad()

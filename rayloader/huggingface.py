@@ -104,6 +104,16 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
             self.gather_function = dataloader.gather  # the loop puts its own back as it ends
         return super().evaluation_loop(dataloader, *arguments, **keywords)
 
+    def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        counts_tokens = self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        shared = counts_tokens and self.args.average_tokens_across_devices and "labels" in inputs
+        loss, *rest = super().prediction_step(model, inputs, *arguments, **keywords)
+        ours = isinstance(self.callback_handler.eval_dataloader, _Evaluation)
+        if ours and shared and loss is not None:
+            # It is a share of all ranks' loss, so it must not be weighed by this rank's rows.
+            loss = self.accelerator.reduce(loss, "mean")
+        return loss, *rest
+
     def _one_pass(self, loader: DataLoader) -> _Evaluation:
         _check_format(loader)
         if loader is self.train_dataset and self.is_in_train:

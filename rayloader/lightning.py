@@ -43,8 +43,8 @@ class _Prepared:
     def __init__(self, loader: DataLoader, trainer: Any, remix: bool) -> None:
         self.loader, self._trainer, self._remix = loader, trainer, remix
         self._before_batch: dict[str, Any] | None = None
-        self._uncounted = False
-        """Whether a loaded state is within an epoch of which Lightning has counted no batch."""
+        self._resumes_epoch: bool | None = None
+        """From loading a state to the next batch: whether its epoch has batches left."""
 
     @property
     def dataset(self) -> Any:
@@ -65,9 +65,10 @@ class _Prepared:
             yield from self.loader
             return
         self._check_lengths()
-        if self._progress.ready >= self._trainer.num_training_batches:
-            return  # with max_steps, Lightning resumes a finished epoch and asks it for one more
-        self._take_place()
+        ready, resumes, self._resumes_epoch = self._progress.ready, self._resumes_epoch, None
+        if ready >= self._trainer.num_training_batches or (ready and resumes is False):
+            return  # Lightning has resumed a finished epoch, and asks it for one more batch
+        self._take_place(within=bool(ready or resumes))
         with iter(self.loader) as batches:
             before = self.loader.state_dict()
             for batch in batches:
@@ -90,9 +91,10 @@ class _Prepared:
     def _recount(self, whole: int) -> None:
         """Lightning ends an epoch by its own count, which another global batch size upsets."""
         loader, loop, progress = self.loader, self._trainer.fit_loop, self._progress
-        if loader.step and not loop.epoch_loop.batch_progress.is_last_batch:
+        last = loop.epoch_loop.batch_progress.is_last_batch and progress.ready == progress.processed
+        self._resumes_epoch = loader.step > 0 and not last
+        if self._resumes_epoch:
             done = max(0, whole - (len(loader) - loader.step))
-            self._uncounted = not done
         else:
             done = loop._combined_loader.limits[0]
             if progress.completed < progress.processed:  # then held against the next epoch's length
@@ -111,8 +113,8 @@ class _Prepared:
         if (self.loader.epoch, self.loader.step) == (0, 0):
             self.loader.set_epoch(self._trainer.current_epoch)
 
-    def _take_place(self) -> None:
-        """Go on where the loader stands if Lightning is within an epoch, else start the next.
+    def _take_place(self, within: bool) -> None:
+        """Go on where the loader stands if Lightning is `within` an epoch, else start the next.
 
         Lightning's epoch number will not do: it also goes up when `max_steps` stops a run midway.
         """
@@ -121,7 +123,6 @@ class _Prepared:
         if not self._trainer.reload_dataloaders_every_n_epochs:  # or they may be other data's
             loop._combined_loader._load_state_dicts(states)
         self._catch_up()
-        within, self._uncounted = self._progress.ready or self._uncounted, False
         if within:
             loader.load_state_dict(loader.state_dict())
         else:

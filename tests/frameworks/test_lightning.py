@@ -134,8 +134,13 @@ def test_batch_whose_step_raised_is_trained_on_after_resuming(tmp_path, fail_at)
     first = Model(fail_at=fail_at)
     with pytest.raises(ZeroDivisionError):
         fit(first, callbacks=[callbacks.OnExceptionCheckpoint(tmp_path, "failed")])
-    second = fit(Model(), tmp_path / "failed.ckpt")
-    assert first.seen + second.seen == flat(epochs_of(loader_of()))
+    second = fit(
+        Model(), tmp_path / "failed.ckpt", callbacks=[saver(tmp_path, every_n_train_steps=1)]
+    )
+    expected = flat(epochs_of(loader_of()))
+    assert first.seen + second.seen == expected
+    for step in (10, 12):  # Lightning's own counts stay upset by the failure
+        assert fit(Model(), tmp_path / f"step={step}.ckpt").seen == expected[step:], step
 
 
 @pytest.mark.parametrize("batch_size", [3, 16, 20])

@@ -43,8 +43,10 @@ def trainer_of(folder, train=None, val=None, metrics=None, callbacks=None, **opt
     config = transformers.BertConfig(
         vocab_size=30, num_hidden_layers=1, num_attention_heads=1, initializer_range=0.5, **sizes
     )
+    model = transformers.BertForSequenceClassification(config)
+    model.accepts_loss_kwargs = False  # it takes any keyword, but its loss is a plain mean
     trainer = Trainer(
-        transformers.BertForSequenceClassification(config),
+        model,
         args,
         train_dataset=train,
         eval_dataset=val,
@@ -92,12 +94,13 @@ def test_resuming_reads_no_row_that_was_trained_on(tmp_path):
 
 @pytest.mark.parametrize(("batch_size", "accumulation"), [(3, 1), (3, 2), (20, 1), (16, 2)])
 def test_another_global_batch_goes_on_with_the_next_row(tmp_path, batch_size, accumulation):
-    whole = trained(tmp_path, loader_of(), **EVERY_STEP)
+    trained(tmp_path, loader_of(), max_steps=5, **EVERY_STEP)
     for step in (1, 3, 5):
-        options = {"gradient_accumulation_steps": accumulation, "max_steps": 100}
+        options = {"gradient_accumulation_steps": accumulation, "max_steps": 100 // batch_size + 5}
         resumed = trained(tmp_path, loader_of(batch_size=batch_size), step, **options)
-        expected = flat(whole.seen[step:])
-        assert flat(resumed.seen)[: len(expected)] == expected, step
+        rows = flat(resumed.seen)
+        assert len(rows) > 38
+        assert rows == flat(flat(epochs_of(loader_of(), 20))[step:])[: len(rows)], step
 
 
 def test_checkpoint_saved_within_a_step_trains_on_its_batches_again(tmp_path):
@@ -157,7 +160,7 @@ def test_evaluating_the_training_loader_does_not_move_it(tmp_path):
 
 
 def scores(folder, rows, **settings):
-    """The loss, the logits and the labels: from a loader, or from Trainer's own with no settings."""
+    """The loss, the logits and the labels: from a loader, or with no settings from a list."""
     data = numbers(rows)
     if settings:
         data = loader_of(data, shuffle=False, **settings)
@@ -201,6 +204,19 @@ def test_misuse_is_named(tmp_path):
         type("Backwards", (transformers.Trainer, TrainerMixin), {})
 
 
+def token_loss(folder, **settings):
+    """A language model's loss on three rows of uneven length."""
+
+    def labelled(row):
+        return {"input_ids": row["input_ids"], "labels": row["input_ids"]}
+
+    data = numbers(3, uneven=True)
+    loader = loader_of(data, transform=labelled, collate_fn=rl.PadCollate(), **settings)
+    args = trainer_of(folder).args
+    config = transformers.GPT2Config(vocab_size=30, n_positions=16, n_embd=8, n_layer=1, n_head=1)
+    return Trainer(transformers.GPT2LMHeadModel(config), args).evaluate(loader)["eval_loss"]
+
+
 UNEVEN = [(22, 4), (18, 8), (17, 8), (5, 1), (1, 4)]  # rows and batch size; the last two repeat
 
 
@@ -215,7 +231,12 @@ def on_two_ranks(folder):
     assert weights(resumed) == weights(whole)
     found = [scores(folder, rows, batch_size=size, distributed=True) for rows, size in UNEVEN]
     found.append(scores(folder, 22, distributed=False))
-    return {"whole": whole.seen, "resumed": resumed.seen, "scores": found}
+    return {
+        "whole": whole.seen,
+        "resumed": resumed.seen,
+        "scores": found,
+        "loss": token_loss(folder, distributed=True),
+    }
 
 
 def test_two_ranks_split_the_rows_once_resume_and_evaluate_each_row_once(tmp_path):
@@ -223,6 +244,7 @@ def test_two_ranks_split_the_rows_once_resume_and_evaluate_each_row_once(tmp_pat
     for rank, found in enumerate(ranks):
         assert found["whole"] == flat(epochs_of(loader_of(batch_size=4, rank=rank, world_size=2)))
         assert found["resumed"] == found["whole"][7:]
+        assert found["loss"] == pytest.approx(token_loss(tmp_path), abs=1e-5)
         for rows, got in zip([rows for rows, _ in UNEVEN] + [22], found["scores"], strict=True):
             expected = scores(tmp_path, rows, batch_size=1)
             np.testing.assert_allclose(got, expected, atol=1e-5, err_msg=f"{rows} rows")
