@@ -24,8 +24,8 @@ def check_distinct(ids: np.ndarray) -> None:
 
 def check_ids(ids: np.ndarray, rows: int, whole: bool) -> None:
     """An epoch, or the start of one, has each of `rows` ids once at most, shuffled."""
-    if not len(ids) or ids.min() < 0 or ids.max() >= rows:
-        raise WrongRowsError(f"an epoch was empty, or had ids outside 0 to {rows - 1:,}")
+    if ids.min() < 0 or ids.max() >= rows:
+        raise WrongRowsError(f"an epoch had ids outside 0 to {rows - 1:,}")
     check_distinct(ids)
     if whole and len(ids) < rows:
         lost = np.setdiff1d(np.arange(rows), ids)

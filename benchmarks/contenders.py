@@ -170,9 +170,7 @@ def _pad_table(table: Any) -> Batch:
 @contextmanager
 def _private_ray() -> Iterator[Any]:
     """A Ray of this process's own, which talks to loopback only. For once in a process."""
-    with tempfile.TemporaryDirectory(
-        prefix="bench-", dir="/tmp"
-    ) as home:  # sockets' paths are short
+    with tempfile.TemporaryDirectory(dir=os.environ.get("RAY_TMPDIR", "/tmp")) as home:
         # Without this file in its home, Ray's head asks cloud metadata addresses where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         os.environ.update(

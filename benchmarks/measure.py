@@ -11,7 +11,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -37,85 +37,91 @@ class Pass:
     """An epoch, or the start of one. The times are those of `perf_counter`."""
 
     began: float
-    first_at: float
-    steady_at: float
+    first_at: float = np.inf
+    steady_at: float = np.inf
     """When `_LEAD_BATCHES` had come."""
-    ended: float
-    ids: np.ndarray
-    whole: bool
-    first_batch: Batch
+    ended: float = np.inf
+    ids: list[np.ndarray] = field(default_factory=list)
+    """Of each batch."""
+    whole: bool = True
+    first_batch: Batch = field(default_factory=dict)
 
 
-def run_pass(loader: Loader, job: Job, limit: float = np.inf) -> Pass:
+def run_pass(loader: Loader, job: Job, limit: float) -> Pass:
     """An epoch, ended `limit` seconds after its first few batches. The loop only notes the ids."""
-    packed = job.name == "packed"
-    ids = np.full((2 * job.rows, 4) if packed else 2 * job.rows, 0, np.int64)
-    count, first_at, steady_at, first_batch, whole = 0, 0.0, np.inf, {}, True
-    began = perf_counter()
+    packed, run = job.name == "packed", Pass(perf_counter())
     batches = loader.epoch()
     for number, batch in enumerate(batches, 1):
         if number == 1:
-            first_at, first_batch = perf_counter(), batch
+            run.first_at, run.first_batch = perf_counter(), batch
         elif number == _LEAD_BATCHES:
-            steady_at = perf_counter()
-        some = batch["input_ids"][:, :4] if packed else np.asarray(batch["id"])
-        ids[count : count + len(some)] = some
-        count += len(some)
-        if perf_counter() - steady_at > limit:
-            whole = False
+            run.steady_at = perf_counter()
+        # A copy, since a view would keep the whole batch alive.
+        run.ids.append(np.asarray(batch["input_ids"][:, :4] if packed else batch["id"]).copy())
+        if perf_counter() - run.steady_at > limit:
+            run.whole = False
             break
-    ended = perf_counter()
+    run.ended = perf_counter()
     _abandon(batches)
-    ids = ids[:count] @ _KEY_FACTORS if packed else ids[:count]
-    if packed:
-        checks.check_distinct(ids)
-    else:
-        checks.check_ids(ids, job.rows, whole)
-    return Pass(began, first_at, steady_at, ended, ids, whole, first_batch)
+    if not run.ids:
+        raise checks.WrongRowsError("an epoch had no batches")
+    return run
 
 
 def measure(contender: Contender, job: Job, seconds: float = WARM_SECONDS) -> dict[str, Any]:
     """Rates in rows/s and times in seconds; or `WrongRowsError`."""
     began = perf_counter()
     with contender.open(job) as loader:
-        first = run_pass(loader, job, np.inf if contender.whole_first_epoch else seconds / 2)
-        figures: dict[str, Any] = {"first_batch": first.first_at - began}
+        first = run_pass(loader, job, np.inf if contender.whole_first_epoch else seconds / 5)
+        loader.after_first_epoch()
+        if not first.whole:  # let the workers finish the batches that they were asked for
+            time.sleep(min(1, 0.05 + 8 * (first.ended - first.first_at) / len(first.ids)))
+        # Back to back: a pause for checking would give prefetching a start that is not timed.
+        limit = seconds if job.name in contender.slow_on else np.inf
+        warm = [run_pass(loader, job, limit)]
+        while warm[-1].ended - warm[0].began < seconds:
+            warm[-1].first_batch = {}
+            warm.append(run_pass(loader, job, limit))
+        figures = _warm_figures(warm) | {"first_batch": first.first_at - began}
         if contender.whole_first_epoch:
             figures["first_epoch"] = first.ended - began
         if loader.ray_ready_at is not None:
             figures["first_epoch_after_ray"] = first.ended - loader.ray_ready_at
-        loader.after_first_epoch()
-        if not first.whole:
-            time.sleep(seconds / 2)  # workers finish what they had been asked for
-        limit = seconds if job.name in contender.slow_on else np.inf
-        figures |= _warm(loader, job, first, seconds, limit)
         if loader.stats is not None:
             figures["stats"] = str(loader.stats())
         if contender.name == "rayloader" and job.name in _WITH_STEP:
             figures["wait"] = _wait(loader, seconds * 1.5)
-        if job.name == "packed" and not figures["partial"]:
-            checks.check_tokens(job, loader.epoch())
+        _check(loader, job, [first, *warm])
     return figures
 
 
-def _warm(loader: Loader, job: Job, last: Pass, seconds: float, limit: float) -> dict[str, Any]:
-    """Whole epochs with their starts, until `seconds` are timed; or one that reaches `limit`."""
-    rows, timed, starts = 0, 0.0, []
-    while timed < seconds:
-        earlier, last = last.ids, run_pass(loader, job, limit)
-        checks.check_reshuffled(earlier, last.ids)
-        starts.append(last.first_at - last.began)
-        if last.whole:
-            rows, timed = rows + len(last.ids), timed + last.ended - last.began
-        else:  # part of an epoch must not bear the whole cost of starting one
-            rows, timed = (
-                len(last.ids) - _LEAD_BATCHES * job.batch_size,
-                last.ended - last.steady_at,
-            )
-    check = checks.check_packed_batch if job.name == "packed" else checks.check_values
-    check(job, last.first_batch)
-    later = statistics.median(starts)
-    return {"warm": rows / timed, "partial": not last.whole, "later_first_batch": later}
+def _warm_figures(runs: list[Pass]) -> dict[str, Any]:
+    last = runs[-1]
+    if last.whole:
+        batches, since = [ids for run in runs for ids in run.ids], runs[0].began
+    else:  # part of an epoch must not bear the whole cost of starting one
+        batches, since = last.ids[_LEAD_BATCHES:], last.steady_at
+    return {
+        "warm": sum(map(len, batches)) / (last.ended - since),
+        "partial": not last.whole,
+        "later_first_batch": statistics.median(run.first_at - run.began for run in runs),
+    }
+
+
+def _check(loader: Loader, job: Job, runs: list[Pass]) -> None:
+    packed, earlier = job.name == "packed", None
+    for run in runs:
+        ids = np.concatenate(run.ids)
+        if packed:
+            checks.check_distinct(ids := ids @ _KEY_FACTORS)
+        else:
+            checks.check_ids(ids, job.rows, run.whole)
+        if earlier is not None:
+            checks.check_reshuffled(earlier, ids)
+        earlier = ids
+    (checks.check_packed_batch if packed else checks.check_values)(job, runs[-1].first_batch)
+    if packed and runs[-1].whole:
+        checks.check_tokens(job, loader.epoch())
 
 
 def _wait(loader: Loader, seconds: float) -> float:

@@ -13,6 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.workloads import ROOT
 
 SETTINGS = {
@@ -33,13 +35,13 @@ class MeasurementError(Exception):
 def run(module: str, arguments: Sequence[Any]) -> Any:
     """What `python -m module ... --json FILE` writes."""
     environment = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:  # short, for Ray's sockets
         result, log = Path(folder, "result.json"), Path(folder, "log")
         with log.open("w") as output:
             process = subprocess.Popen(
                 [sys.executable, "-m", module, *map(str, arguments), "--json", str(result)],
                 cwd=ROOT,
-                env=environment | SETTINGS,
+                env=environment | SETTINGS | {"RAY_TMPDIR": folder},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -63,10 +65,20 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(10)
+        psutil.wait_procs(_running_in_group(process.pid), 2)  # one of them frees shared memory
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def _running_in_group(group: int) -> list[psutil.Process]:
+    members = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(ProcessLookupError, psutil.Error):
+            if os.getpgid(process.pid) == group and process.status() != psutil.STATUS_ZOMBIE:
+                members.append(process)
+    return members
 
 
 def exit_on_sigterm() -> None:
