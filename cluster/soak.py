@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import faulthandler
 import json
 import random
 import signal
@@ -52,6 +53,7 @@ SLACK = {
 
 def ask(request: str, **facts: Any) -> Any:
     """From the trainer: have the supervisor do something, and return its answer."""
+    faulthandler.dump_traceback_later(HANG_SECONDS / 2)  # shows where a hang is
     print("ask " + json.dumps([request, facts]), flush=True)
     return json.loads(input())
 

@@ -49,7 +49,8 @@ class Script:
         python.send_signal(number)
 
     def finish(self):
-        self.process.communicate(timeout=45)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.communicate(timeout=45)
         assert self.process.returncode == 0, self.log.read_text()
 
 

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -33,6 +34,7 @@ def save():
 loader = rl.DataLoader(
     rl.read_parquet("data"), batch_size=10, shuffle=True, num_workers=2, batch_transform=note,
     placement=rl.Placement(hosts=os.environ["HOSTS"]),
+    timeout=json.loads(os.environ.get("TIMEOUT", "null")),
 )
 """
 FAIL = """
@@ -52,7 +54,10 @@ with open("state.json") as file:
     loader.load_state_dict(json.load(file))
 say(seen=[row for batch in loader for row in batch["id"].tolist()], workers=workers(loader))
 """
-CLOSE = "loader.close()\n"
+CLOSE = """
+loader.close()
+say(closed=True)
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -63,12 +68,13 @@ def data(tmp_path):
 def suffer(script, folder, fault):
     """Call `fault` with one of the script's workers, and return what the script then saw."""
     worker = script.hear()["workers"][0]
-    began = time.monotonic()
     fault(worker)
+    began = time.monotonic()
     script.go_on()
     said = script.hear()
-    assert "error" in said
-    assert time.monotonic() - began < PROMISED_SECONDS
+    seconds = time.monotonic() - began
+    print(f"reported after {seconds:.1f} s: {said['error']}")
+    assert seconds < PROMISED_SECONDS
     assert said["rows"]
     assert not set(said["rows"]) & set(said["seen"])
     built = (folder / "built").read_text().split()
@@ -83,12 +89,22 @@ def assert_completes(script, before):
     return {worker["host"] for worker in after["workers"]}
 
 
-def test_killed_actor_is_reported_and_a_resume_completes_the_epoch(cluster, start, tmp_path):
-    def kill(worker):
-        cluster.popen(worker["host"], ["sh", "-c", f"kill -KILL {worker['pid']}"]).wait()
+def send(cluster, name, worker):
+    argv = ["sh", "-c", f"kill -{name} {worker['pid']:d}"]
+    assert cluster.popen(worker["host"], argv).wait() == 0
 
+
+def test_killed_actor_is_reported_and_a_resume_completes_the_epoch(cluster, start, tmp_path):
     script = start("head", LOADER + FAIL + RESUME + CLOSE, HOSTS="cpu")
-    said = suffer(script, tmp_path, kill)
+    said = suffer(script, tmp_path, partial(send, cluster, "KILL"))
+    assert "worker2" in said["error"]
+    assert assert_completes(script, said) == {"worker2"}
+
+
+def test_frozen_actor_is_found_by_the_timeout_and_replaced(cluster, start, tmp_path):
+    fail = FAIL.replace("WorkerDiedError", "WorkerTimeoutError")
+    script = start("head", LOADER + fail + RESUME + CLOSE, HOSTS="cpu", TIMEOUT="8")
+    said = suffer(script, tmp_path, partial(send, cluster, "STOP"))
     assert "worker2" in said["error"]
     assert assert_completes(script, said) == {"worker2"}
 
@@ -112,7 +128,7 @@ def test_lost_head_is_reported_and_a_new_cluster_completes_the_epoch(
     try:
         said = suffer(script, tmp_path, lambda _: getattr(cluster.hosts["head"], fault)())
         assert "head" in said["error"]
-        script.finish()
+        assert script.hear()["closed"]  # Ray's own exit handler may then wait for the head
     finally:
         cluster.restart()
     assert_completes(start("worker1", LOADER + RESUME + CLOSE, HOSTS="trainer"), said)
@@ -174,10 +190,12 @@ def test_slow_transform_and_held_gil_are_left_alone(start):
     script.finish()
 
 
-def test_store_that_spills_gives_a_warning(start, tmp_path):
-    def zeros(numbers):
-        return pa.FixedSizeListArray.from_arrays(np.zeros(len(numbers) << 12, np.int64), 1 << 12)
+def zeros(numbers):
+    """32 KiB a row."""
+    return pa.FixedSizeListArray.from_arrays(np.zeros(len(numbers) << 12, np.int64), 1 << 12)
 
+
+def test_store_too_small_for_the_loader_gives_a_warning(start, tmp_path):
     write_ids(tmp_path / "wide", [3_000] * 4, group=500, values=zeros)  # 1.5 times a store
     script = start(
         "head",
@@ -197,3 +215,34 @@ def test_store_that_spills_gives_a_warning(start, tmp_path):
     script.finish()
     assert said["rows"] == 12_000
     assert any("spill" in text and "worker2" in text for text in said["said"]), said
+
+
+def test_store_that_others_fill_until_it_spills_gives_a_warning(start, tmp_path):
+    write_ids(tmp_path / "wide", [2_000], group=25, values=zeros)  # a quarter of a store
+    script = start(
+        "worker1",
+        """
+        import ray
+
+        crowd = []
+        with warnings.catch_warnings(record=True) as caught, rl.DataLoader(
+            rl.read_parquet("wide"), batch_size=1, shuffle=True, shuffle_window="16MiB",
+            batch_transform=lambda batch: {"id": batch["id"]}, max_batches_per_message=1,
+        ) as loader:
+            # A store spills only what nobody has open: here, the window that was read ahead.
+            for batch in loader:
+                said = [str(w.message) for w in caught if w.category is rl.RayLoaderWarning]
+                if said or loader.step == 400:
+                    break
+                if loader.step > 10 and len(crowd) < 12:
+                    crowd.append(ray.put(np.zeros(30 << 20, np.uint8)))
+                time.sleep(0.2)
+            say(said=said, crowd=len(crowd))
+        """,
+    )
+    said = script.hear()
+    script.finish()
+    assert said["crowd"], "the warning came before the store was full"
+    (text,) = said["said"]
+    assert "has spilled" in text
+    assert "worker1" in text

@@ -54,6 +54,35 @@ def test_actors_go_to_a_cpu_host_and_only_batches_cross(cluster, start, tmp_path
     assert ROWS * 1_000 < received < 2 * ROWS * 1_000  # the rows are 20 times the batches
 
 
+def test_ranks_take_the_hosts_in_turn_and_labels_narrow_them(start, tmp_path):
+    write_ids(tmp_path / "data", [100])
+    script = start(
+        "worker1",
+        """
+        import ray
+        ray.init()
+
+        def hosts(rank, **wishes):
+            with rl.DataLoader(
+                rl.read_parquet("data"), rank=rank, world_size=3, placement=rl.Placement(**wishes)
+            ) as loader:
+                list(loader)
+                return [worker["host"] for worker in workers(loader)]
+
+        say(any=[host for rank in range(3) for host in hosts(rank, hosts="any")])
+        say(narrowed=hosts(0, labels={"host": "!in(head,worker1)"}, num_cpus=1))
+        try:
+            hosts(0, hosts="cpu", labels={"host": "worker1"})
+        except rl.RayLoaderError as error:
+            say(error=str(error))
+        """,
+    )
+    assert sorted(script.hear()["any"]) == ["head", "worker1", "worker2"]
+    assert script.hear()["narrowed"] == ["worker2"]
+    assert "a host without GPUs" in script.hear()["error"]
+    script.finish()
+
+
 def test_path_that_a_workers_host_cannot_see_is_named_with_the_host(cluster, start):
     path = cluster.private / "only-here"
     write_ids(cluster.hosts["worker1"].view(path), [100])

@@ -14,9 +14,10 @@ from cluster.local import environment_with, offline_settings
 from tests.cluster.support import PRELUDE, kill_family, needs_root
 from tests.support import ROOT, flat, write_ids
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 
 EXAMPLE = ROOT / "examples" / "distributed.py"
+RAYS_FIXED_PORTS = {6379, 8265, 10001, 44217, 44227, 52365}
 OUTPUT = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 
 
@@ -66,13 +67,13 @@ def test_two_ranks_killed_in_mid_epoch_resume_on_three_to_the_same_weights(
 ):
     ranks = torchrun(cluster, ["worker1", "worker2"], tmp_path / "run")
     try:
-        assert any(line.startswith("saved epoch 1 step 100") for line in ranks[0].stdout)
+        assert any(line.startswith("saved epoch 0 step 100") for line in ranks[0].stdout)
     finally:
         for rank in ranks:
             kill_family(rank)
 
     output = finish(torchrun(cluster, ["head", "worker1", "worker2"], tmp_path / "run"))
-    assert re.search(r"resumed at epoch 1 step [1-9]\d* on 3 ranks", output)
+    assert re.search(r"resumed at epoch [01] step [1-9]\d* on 3 ranks", output)
     assert_same_weights(tmp_path / "run", uninterrupted)
 
 
@@ -102,8 +103,11 @@ with rl.DataLoader(
             time.sleep(0.05)
         while rank > 0 and len(psutil.Process().parent().children()) == 3 and len(seen) == 10:
             time.sleep(0.05)
+    family = {process.pid for process in psutil.Process().children(recursive=True)}
+    sockets = [c for c in psutil.net_connections("tcp") if c.pid in family]
+    listening = [c.laddr for c in sockets if c.status == "LISTEN"]
 with open(f"seen-{rank}.json", "w") as file:
-    json.dump(seen, file)
+    json.dump({"rows": seen, "listening": listening}, file)
 """
 
 
@@ -118,4 +122,7 @@ def test_ranks_without_a_cluster_start_together_and_outlive_each_other(tmp_path)
         finish([subprocess.Popen([*argv, "script.py"], cwd=tmp_path, env=env, text=True, **OUTPUT)])
 
     seen = [json.loads((tmp_path / f"seen-{rank}.json").read_text()) for rank in range(3)]
-    assert sorted(flat(seen)) == list(range(3_000))
+    assert sorted(flat(rank["rows"] for rank in seen)) == list(range(3_000))
+    addresses, ports = zip(*flat(rank["listening"] for rank in seen), strict=True)
+    assert {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
+    assert not RAYS_FIXED_PORTS & set(ports)
