@@ -88,6 +88,13 @@ class Engine:
                 f"each stored byte is read about {world / lanes:.1f} times. For a run that will "
                 "grow, pass lanes= the largest world size from its first start."
             )
+        span = (self.schedule.batch_size or lanes) * world
+        if self.schedule.order.lanes > world > 1 and span % lanes:
+            found.append(
+                f"a step's {span:,} rows do not divide among the {lanes} lanes, so each rank reads "
+                "and holds more lanes than its share. Choose lanes that divide batch_size x "
+                "world_size."
+            )
         new = [notice for notice in found if notice and notice not in self._noticed]
         self._noticed.update(new)
         return new

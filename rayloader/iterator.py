@@ -42,7 +42,7 @@ class BatchIterator(Iterator[Any]):
         self._own_crew: Crew | None = None
         self._owner = owner  # the loader closes its workers when it is collected
         self._cursor, self._base, self._tally = cursor, cursor.epoch * size, tally
-        self._total, self._processed = total, 0
+        self._total, self._processed, self._asked = total, 0, False
         self.repeated_rows = self.skipped_rows = 0
         self._delivery, self._next = Delivery(), 0
 
@@ -56,6 +56,7 @@ class BatchIterator(Iterator[Any]):
             raise StopIteration
         try:
             while at == len(delivery.batches):
+                self._asked = True
                 if delivery.error is not None:
                     raise delivery.error
                 delivery = self._delivery = pump.receive()
@@ -97,7 +98,7 @@ class BatchIterator(Iterator[Any]):
 
     def _begin(self, pump: Pump, own_crew: Crew | None) -> None:
         """Take batches from `pump`. `own_crew` ends with this iterator."""
-        self._pump, self._own_crew = pump, own_crew
+        self._pump, self._own_crew, self._cursor.unused = pump, own_crew, False
         self._delivery, self._next = Delivery(), 0
         self._tally.start_clock()
 
@@ -109,6 +110,8 @@ class BatchIterator(Iterator[Any]):
         pump, crew = self._pump or self._stopped, self._own_crew
         if self._pump is not None:
             self._tally.stop_clock()
+            # Libraries call iter() just to see that they can, and that must not cost an epoch.
+            self._cursor.unused = not self._asked
         self._pump = self._stopped = self._own_crew = None
         self._delivery, self._next = Delivery(), 0
 

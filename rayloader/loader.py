@@ -346,7 +346,8 @@ class DataLoader:
                 )
             if not endless or last.failed:
                 epoch, position = epoch + 1, 0
-        cursor = Cursor(epoch, position, unused=False, endless=endless)
+        loaded = last.loaded and last.unused
+        cursor = Cursor(epoch, position, unused=False, loaded=loaded, endless=endless)
         iterator = self._iterate(cursor, spent)
         self._cursor, self._newest = cursor, weakref.ref(iterator)
         self._anchor = epoch * self._size + position

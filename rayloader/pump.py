@@ -138,7 +138,7 @@ class Pump:
             if self._ready:
                 return
             if self._started and not started:  # starting has a limit of its own
-                began, started = now, True
+                began, started, next_log = now, True, STALL_SECONDS
             if self._pool.faults:
                 fault_seen = fault_seen or now
                 if now - fault_seen > _FAULT_SECONDS:
@@ -216,6 +216,8 @@ class Pump:
                 if self._over or perf_counter() - published > 5:
                     published = perf_counter()
                     self._pool.publish(self._tally.figures(self._shards))
+                    if self._shards is not None:
+                        self._pool.look_for_spills(self._shards.handles)
                 if self._over and not self._queue and not self._condemned:
                     break
             self._take_news(1)

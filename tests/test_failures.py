@@ -56,7 +56,12 @@ def test_an_exception_names_its_row_after_the_earlier_batches(tmp_path, data, wo
         seen, error = until_error(loader, rl.WorkerError)
         assert seen == list(range(130))
         assert [(ref.index, ref.row) for ref in error.rows] == [(137, 37)]
-        for part in ("part-001.parquet, row 37", "worker", socket.gethostname(), "epoch 0, step 13"):
+        for part in (
+            "part-001.parquet, row 37",
+            "worker",
+            socket.gethostname(),
+            "epoch 0, step 13",
+        ):
             assert part in str(error)
         assert repr(error.__cause__) == "KeyError('bad pixel')"
         assert not workers or "in corrupt" in str(error.__cause__.__cause__)

@@ -11,8 +11,9 @@ import pytest
 from tests.support import alive, run_script, start_script, wait_until
 
 ENDLESS = """
-    import sys, rayloader as rl
+    import signal, sys, rayloader as rl
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
     loader = rl.DataLoader(range(10**9), num_workers=2, transform=lambda i: i + 1)
     batches = iter(loader)
     next(batches)
@@ -34,7 +35,8 @@ def ray_folder():
 
 @pytest.mark.parametrize("ending", ["close", "forget", "interrupt", "kill"])
 def test_no_process_and_no_file_outlives_the_loader(tmp_path, ray_folder, ending):
-    with start_script(tmp_path, ENDLESS, RAY_TMPDIR=str(ray_folder)) as script:
+    script = start_script(tmp_path, ENDLESS, RAY_TMPDIR=str(ray_folder))
+    try:
         assert script.stdout.readline() == "running\n"
         children = psutil.Process(script.pid).children(recursive=True)
         assert len(children) >= 4
@@ -46,6 +48,8 @@ def test_no_process_and_no_file_outlives_the_loader(tmp_path, ray_folder, ending
             script.send_signal(signal.SIGINT if ending == "interrupt" else signal.SIGKILL)
         wait_until(lambda: not any(alive(child.pid) for child in children))
         out, err = script.communicate("\n", timeout=30)
+    finally:
+        script.kill()
     assert not list(ray_folder.iterdir())
     if ending == "interrupt":
         assert err.endswith("KeyboardInterrupt\n")

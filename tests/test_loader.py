@@ -81,6 +81,16 @@ def test_after_a_break_the_next_epoch_starts():
     assert ids(loader) == ids(fresh)
 
 
+def test_an_iterator_that_was_never_asked_for_a_batch_costs_no_epoch():
+    loader, fresh = (local(shuffle=True, batch_size=3, rank=0, world_size=2) for _ in range(2))
+    next(iter(fresh))
+    loader.load_state_dict(fresh.state_dict())
+    iter(loader)
+    loader.set_epoch(0)
+    fresh.set_epoch(0)
+    assert ids(loader) == ids(fresh)[1:]
+
+
 def test_a_users_strategy_decides_where_batches_end():
     class Doubling(rl.BatchStrategy):
         def batch_sizes(self, num_rows, lengths):

@@ -18,7 +18,9 @@ SOURCES = {
 
 def make(weights, num_rows=None, **settings):
     mixture = rl.mix({n: SOURCES[n] for n in weights}, weights, num_rows, source_column="source")
-    return rl.DataLoader(mixture, **{"batch_size": 10, "shuffle": True, "num_workers": 0} | settings)
+    return rl.DataLoader(
+        mixture, **{"batch_size": 10, "shuffle": True, "num_workers": 0} | settings
+    )
 
 
 def assert_repeats_only_after_a_full_pass(rows):

@@ -78,9 +78,20 @@ def test_over_epochs_a_windowed_order_puts_every_row_anywhere():
 def test_the_order_is_pinned():
     assert key(0, "") == 15272787869476714212
     assert permute(np.arange(8), 10, 1).tolist() == [8, 4, 3, 7, 0, 1, 5, 9]
-    assert permute(np.arange(4), 10**10, 1).tolist() == [3858678910, 1605537738, 3402501142, 3695541926]
+    assert permute(np.arange(4), 10**10, 1).tolist() == [
+        3858678910,
+        1605537738,
+        3402501142,
+        3695541926,
+    ]
     windowed = SourceOrder(np.arange(0, 10**6 + 1, 1000), 1, window_rows=10_000, lanes=3)
-    assert windowed.slots(np.array([0, 1, 2, 500_000, 10**6])).tolist() == [504448, 819938, 894654, 943611, 396942]
+    assert windowed.slots(np.array([0, 1, 2, 500_000, 10**6])).tolist() == [
+        504448,
+        819938,
+        894654,
+        943611,
+        396942,
+    ]
 
 
 def test_seed_and_epoch_each_give_a_new_order():

@@ -146,7 +146,9 @@ def test_a_collected_loader_leaves_no_actor_and_no_thread():
     del loader, iterator
     gc.collect()
     wait_until(lambda: not any(map(alive, workers)))
-    wait_until(lambda: not [t for t in set(threading.enumerate()) - before if "rayloader" in t.name])
+    wait_until(
+        lambda: not [t for t in set(threading.enumerate()) - before if "rayloader" in t.name]
+    )
 
 
 def test_a_slow_row_does_not_hold_up_the_other_worker_nor_change_the_order(tmp_path):

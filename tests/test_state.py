@@ -94,6 +94,8 @@ def test_more_ranks_than_lanes_warns(tmp_path):
     state = after(5, make(data, shuffle_window=800))
     with pytest.warns(rl.RayLoaderWarning, match="1 lanes and there are 2 ranks"):
         make(data, state, rank=0, world_size=2)
+    with pytest.warns(rl.RayLoaderWarning, match="20 rows do not divide among the 6 lanes"):
+        make(data, shuffle_window=800, lanes=6, rank=0, world_size=2)
 
 
 def test_the_same_files_moved_elsewhere_are_accepted(tmp_path):

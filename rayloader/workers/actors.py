@@ -74,6 +74,7 @@ class ActorPool(Pool):
         self._putter = ThreadPoolExecutor(2, "rayloader-put")
         self._metrics = Metrics(spec.rank)
         self._started = self._running = self._ready = self._head_lost = False
+        self._next_spill_look = 0.0
         self._lock = threading.RLock()
         head = ray.get_runtime_context().gcs_address
         self._watch = None if lease.embedded else Watch(head, self._host_lost)
@@ -207,6 +208,19 @@ class ActorPool(Pool):
                 runtime.within(_KILL_SECONDS, lambda: [ray.kill(a.handle) for a in actors])
             wait(reachable, _KILL_SECONDS)
 
+    def look_for_spills(self, handles: Callable[[], list[Any]]) -> None:
+        if time.monotonic() < self._next_spill_look or not ray.is_initialized():
+            return
+        self._next_spill_look = time.monotonic() + 2
+        if nbytes := placement.spilled(handles()):
+            self._next_spill_look = float("inf")
+            hosts = ", ".join(sorted({worker.host for worker in list(self.workers.values())}))
+            self.notices.append(
+                f"Ray's object store on {hosts} is full, and has spilled {show_bytes(nbytes)} of "
+                "this loader's data to disk. All ranks and jobs on a host share it. Lower "
+                "shuffle_window or memory_limit, pass cache_dir, or give Ray a larger store."
+            )
+
     def publish(self, figures: Mapping[str, float]) -> None:
         self._metrics.publish(figures)
 
@@ -255,6 +269,7 @@ class ActorPool(Pool):
                 "Ray with a larger object_store_memory."
             )
         if warn and spec.store_bytes > store:
+            self._next_spill_look = float("inf")
             self.notices.append(
                 f"Ray's object store on {host} holds {show_bytes(store)} and this loader needs "
                 f"about {show_bytes(spec.store_bytes)}, so it will spill to disk and slow down. "

@@ -7,6 +7,7 @@ Then it ends what it started and removes the folder, so that even a killed train
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import select
 import shutil
@@ -24,10 +25,15 @@ def main(folder: Path, store_bytes: int, cpus: int, parent: int) -> None:
 
     import ray
     from ray._private.node import Node
+    from ray._private.parameter import RayParams
 
     # One host has no use for the autoscaler or the API server, and they take seconds to start.
     for name in ("start_monitor", "start_api_server"):
         setattr(Node, name, lambda *args, **kwargs: None)
+    # Its agent would take port 52365 from the other ranks' Rays. None has the system pick one.
+    RayParams.__init__ = functools.partialmethod(  # type: ignore[method-assign,assignment]
+        RayParams.__init__, dashboard_agent_listen_port=None
+    )
     context = ray.init(
         address="local",
         num_cpus=cpus,

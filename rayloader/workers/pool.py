@@ -111,6 +111,9 @@ class Pool(ABC):
         """How the worker was lost, if that is what a future's exception means."""
         return None
 
+    def look_for_spills(self, handles: Callable[[], list[Any]]) -> None:  # noqa: B027
+        """Add a notice, once, if a store has written some of these blocks to disk."""
+
     def publish(self, figures: Mapping[str, float]) -> None:  # noqa: B027
         """Pass the loader's figures to the cluster's metrics."""
 

@@ -60,6 +60,9 @@ class Shards:
         """Whether every block that needs loading is loaded, and is to stay."""
         return self._loaded == self._loadable and (self._keep_all or not self._loadable)
 
+    def handles(self) -> list[Any]:
+        return [held.handle for held in self._held.values()]
+
     def follow(self, order: Order, ticks: Indices, endless: bool) -> None:
         """Move on to the windows of these ticks: want their blocks, and drop those left behind."""
         if self.complete:

@@ -1,0 +1,46 @@
+"""The manual's `python` blocks run, its links lead somewhere, and it names everything public."""
+
+import inspect
+import re
+
+import pytest
+
+import rayloader as rl
+from tests.support import ROOT, run_script
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+HEAVY = r"^\s*(import|from) (accelerate|datasets|jax|lightning|pandas|polars|transformers)\b"
+
+
+def snippets():
+    for page in PAGES:
+        code = "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+        marks = [pytest.mark.frameworks] if re.search(HEAVY, code, re.M) else []
+        if code:
+            yield pytest.param(code, id=page.name, marks=marks)
+
+
+@pytest.mark.parametrize("code", list(snippets()))
+def test_a_pages_snippets_run_in_an_empty_folder(tmp_path, code):
+    assert "Traceback" not in run_script(tmp_path, code)[1]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else []
+        anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
+        assert not anchor or anchor in anchors, f"{path}#{anchor}"
+
+
+def test_the_api_page_names_everything_public():
+    words = set(re.findall(r"\w+", (ROOT / "docs/api.md").read_text()))
+    public = set(rl.__all__)
+    for thing in (getattr(rl, name) for name in rl.__all__):
+        made_by_us = thing in (rl.Dataset, rl.Mixture, rl.BatchIterator)
+        if not made_by_us and not (inspect.isclass(thing) and issubclass(thing, Exception)):
+            public |= set(inspect.signature(thing).parameters)
+        public |= {name for name in vars(thing) if not name.startswith("_")}
+    assert not public - words
