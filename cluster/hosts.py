@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -210,7 +211,9 @@ def _be_first_process(daemon: list[str]) -> None:
         if daemon:
             subprocess.Popen(daemon, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
         print("ready", flush=True)
-        sys.stdin.read()
+        # Python would not see a signal that came just before an endless wait.
+        while not select.select([sys.stdin], [], [], 0.2)[0]:
+            pass
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         # When process 1 of a namespace ends, the kernel kills the others.

@@ -183,6 +183,10 @@ class Supervisor:
         self.records.append(figures)
 
 
+def hung(*_: object) -> None:
+    raise TimeoutError(f"hang: no progress in {HANG_SECONDS} s")
+
+
 def supervise(supervisor: Supervisor, trainer: subprocess.Popen[str]) -> None:
     assert trainer.stdout is not None
     while True:
@@ -238,7 +242,7 @@ def main() -> None:
         train(options)
         return
 
-    signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"hang: no progress in {HANG_SECONDS} s"))
+    signal.signal(signal.SIGALRM, hung)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
     began = time.monotonic()
     with LocalCluster(workers=1) as cluster:
