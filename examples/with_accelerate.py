@@ -24,12 +24,13 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=75, help="stop at this step")
     options = parser.parse_args()
 
-    accelerator = Accelerator()  # before the loaders, so that they find the ranks
+    accelerator = Accelerator()
     x = np.random.default_rng(0).normal(size=(2_001, 8)).astype(np.float32)
     data = rl.from_numpy({"x": x, "y": (x.sum(1) > 0).astype(np.int64)})
     settings = {
         "batch_size": GLOBAL_BATCH // accelerator.num_processes,
-        "distributed": True,
+        "rank": accelerator.process_index,
+        "world_size": accelerator.num_processes,
         "device": accelerator.device,
     }
     train = rl.DataLoader(data.slice(0, 1_600), shuffle=True, **settings)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import torch
 import transformers
 
 import rayloader as rl
@@ -46,6 +47,7 @@ def main() -> None:
         learning_rate=0.01,
         lr_scheduler_type="constant",
         report_to="none",
+        use_cpu=not torch.cuda.is_available(),  # without it, CPU processes train apart
     )
     settings = {
         "batch_size": GLOBAL_BATCH // args.world_size,

@@ -66,7 +66,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         loader = self.train_dataset
         if not isinstance(loader, DataLoader):
             return super().get_train_dataloader()
-        _check_format(loader)
+        _check(loader, self.args.world_size)
         if not _varies(loader):
             return loader
         if self.args.max_steps <= 0:
@@ -115,7 +115,7 @@ class TrainerMixin(_Trainer):  # type: ignore[misc]
         return loss, *rest
 
     def _one_pass(self, loader: DataLoader) -> _Evaluation:
-        _check_format(loader)
+        _check(loader, self.args.world_size)
         if loader is self.train_dataset and self.is_in_train:
             loader = copy.copy(loader)
         return _Evaluation(loader, self.accelerator, self.args.eval_batch_size)
@@ -204,7 +204,7 @@ class _Evaluation:
         return recursively_apply(self._gather_tensor, results)
 
     def _gather_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
-        accelerator, tensor = self._accelerator, torch.atleast_1d(tensor)
+        accelerator, tensor = self._accelerator, tensor if tensor.ndim else tensor[None]
         if tensor.shape == (self._loss_copies,) and self._loss_copies != self._rows:
             # The batch's loss, which Trainer repeats for the batch size of its own arguments.
             tensor = tensor[:1].repeat(self._rows)
@@ -227,7 +227,14 @@ def _varies(loader: DataLoader) -> bool:
     return loader._engine.schedule.batch_size is None
 
 
-def _check_format(loader: DataLoader) -> None:
+def _check(loader: DataLoader, processes: int) -> None:
+    if loader.world_size > processes:
+        raise ValueError(
+            f"the loader is rank {loader.rank} of {loader.world_size}, but Trainer's world size is "
+            f"{processes}, so it would see only part of the rows. To train on several CPU "
+            "processes, pass TrainingArguments(use_cpu=True); for separate runs, give the loader "
+            "distributed=False."
+        )
     settings = loader._engine.settings
     if settings.batch_format != "torch" and (settings.batch_format or settings.device is None):
         raise ValueError(

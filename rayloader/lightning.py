@@ -1,6 +1,6 @@
 """The loader under Lightning's `Trainer`.
 
-Lightning opens iterators that it never uses, leaves others unfinished, and does not load a
+Lightning leaves iterators unfinished, counts an epoch's batches by itself, and does not load a
 loader's state from a checkpoint saved at an epoch's end. Nothing is imported from it here, so both
 `lightning.pytorch` and `pytorch_lightning` work.
 """
@@ -58,7 +58,7 @@ class _Prepared:
         return len(self.loader)
 
     def __iter__(self) -> Iterator[Any]:
-        """Lazy, so that an iterator that gives no batch does not move the loader."""
+        """Lazy, because Lightning opens iterators before it has settled where the run stands."""
         self._check_ranks()
         if not self._trainer.training:
             self.loader.set_epoch(0)

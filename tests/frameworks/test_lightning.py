@@ -200,6 +200,18 @@ def test_two_training_loaders_resume_while_the_shorter_one_cycles(tmp_path):
         assert fit(Two(), tmp_path / f"step={step}.ckpt").seen == whole.seen[step:], step
 
 
+class Bare(Model):
+    def train_dataloader(self):
+        return self.make()
+
+
+def test_bare_loader_trains_and_resumes_within_an_epoch(tmp_path):
+    whole = fit(Bare(), callbacks=[saver(tmp_path, every_n_train_steps=1)])
+    assert whole.seen == flat(epochs_of(loader_of()))
+    for step in (2, 5, 7, 9):
+        assert fit(Bare(), tmp_path / f"step={step}.ckpt").seen == whole.seen[step:], step
+
+
 def test_predictions_come_in_dataset_order():
     trainer = trainer_of()
     batches = trainer.predict(Model(), prepare(loader_of(shuffle=False), trainer))
@@ -224,6 +236,9 @@ def on_two_ranks(folder):
     limited = fit(Model(shared), limit_train_batches=2, **ddp)
     with pytest.raises(ValueError, match=r"rank 0 of 1, but Lightning .* of 2"):
         fit(Model(lambda: loader_of(distributed=False)), **ddp)
+    assert fit(Bare(shared), **ddp).seen == whole.seen
+    with pytest.raises(RuntimeError, match="stopped at step 2"):
+        fit(Bare(shared), limit_train_batches=2, **ddp)
     own = fit(Model(lambda: loader_of(distributed=False)), use_distributed_sampler=False, **ddp)
     return {"whole": whole.seen, "resumed": resumed.seen, "limited": limited.seen, "own": own.seen}
 

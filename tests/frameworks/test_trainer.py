@@ -200,6 +200,8 @@ def test_batched_metrics_are_told_of_the_last_batch(tmp_path):
 def test_misuse_is_named(tmp_path):
     with pytest.raises(ValueError, match='batch_format="torch"'):
         trained(tmp_path, loader_of(batch_format=None))
+    with pytest.raises(ValueError, match="rank 1 of 2, but Trainer's world size is 1"):
+        trained(tmp_path, loader_of(rank=1, world_size=2))
     with pytest.raises(TypeError, match="must come before"):
         type("Backwards", (transformers.Trainer, TrainerMixin), {})
 
