@@ -152,7 +152,7 @@ class Schedule:
     def _widths(self, lengths: Indices) -> Indices:
         """The room that rows of these lengths take once padded."""
         collate = self._settings.collate_fn
-        return collate.padded_length(lengths) if isinstance(collate, PadCollate) else lengths
+        return collate._padded_length(lengths) if isinstance(collate, PadCollate) else lengths
 
     def _check_budget(self, widths: Indices, budget: TokenBudget) -> None:
         over = np.flatnonzero(widths > budget.max_tokens)

@@ -121,8 +121,8 @@ class Settings:
         if not isinstance(collate, ColumnCollate):
             return collate
         if schema is not None:
-            collate = collate.for_schema(schema)
-        return collate.like_torch() if batch_format == "torch" else collate
+            collate = collate._for_schema(schema)
+        return collate._for_torch() if batch_format == "torch" else collate
 
 
 def folder(path: str | os.PathLike[str] | None) -> Path | None:

@@ -32,7 +32,7 @@ def run(request):
         columns = to_columns(pa.table(data), {})
         if request.param == "samples":
             return collate(to_samples(columns))
-        return collate.collate_columns(columns)
+        return collate._collate_columns(columns)
 
     return run
 
@@ -150,12 +150,12 @@ def described(batch):
     ids=lambda sample: type(sample).__name__,
 )
 def test_like_torch_gives_the_containers_and_dtypes_of_default_collate(sample):
-    ours, theirs = collate.like_torch()([sample] * 3), default_collate([sample] * 3)
+    ours, theirs = collate._for_torch()([sample] * 3), default_collate([sample] * 3)
     assert described(ours) == described(theirs)
 
 
 def test_like_torch_leaves_the_original_as_it_was():
-    collate.like_torch()
+    collate._for_torch()
     assert collate([("a",)]) == (["a"],)
 
 
@@ -208,7 +208,7 @@ def test_stack_and_ragged_take_python_lists_and_tensors():
 
 def test_ragged_offsets_of_sliced_columns_start_at_zero():
     columns = slice_column(to_columns(pa.table({"ids": [[1], [2, 3], [4]]}), {}), 1, 3)
-    batch = OptimizedCollate(ragged=["ids"]).collate_columns(columns)
+    batch = OptimizedCollate(ragged=["ids"])._collate_columns(columns)
     np.testing.assert_equal(batch["ids"], {"values": [2, 3, 4], "offsets": [0, 2, 3]})
 
 
@@ -232,8 +232,8 @@ def test_stack_and_ragged_refuse_what_they_cannot_do(run, settings, error, says)
 def test_a_rowwise_collate_can_be_sliced_afterwards():
     stacking = OptimizedCollate(stack={"m": ["a", "b"]})
     columns = {"a": np.arange(6), "b": np.ones(6), "s": {"name": list("abcdef")}}
-    assert stacking.rowwise and not OptimizedCollate(ragged=["a"]).rowwise
+    assert stacking._rowwise and not OptimizedCollate(ragged=["a"])._rowwise
     np.testing.assert_equal(
-        slice_column(stacking.collate_columns(columns), 2, 5),
-        stacking.collate_columns(slice_column(columns, 2, 5)),
+        slice_column(stacking._collate_columns(columns), 2, 5),
+        stacking._collate_columns(slice_column(columns, 2, 5)),
     )

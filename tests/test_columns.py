@@ -29,7 +29,7 @@ STRINGS = [pa.string(), pa.large_string(), pa.string_view()]
 def batch_of(array, **fills):
     table = pa.table({"c": array})
     check_fills(table.schema, fills)
-    return OptimizedCollate().collate_columns(to_columns(table, fills))["c"]
+    return OptimizedCollate()._collate_columns(to_columns(table, fills))["c"]
 
 
 def assert_same(left, right):
@@ -146,7 +146,7 @@ def test_random_nested_types_read_as_pyarrow_reads_them():
     "collate",
     [
         OptimizedCollate(),
-        OptimizedCollate().like_torch(),
+        OptimizedCollate()._for_torch(),
         OptimizedCollate(ragged=["ids"]),
         PadCollate(lengths="n"),
         PadCollate(1, side="left", multiple_of=2, max_length=2, truncate=True),
@@ -158,9 +158,9 @@ def test_samples_collate_to_the_same_batch_as_their_columns(collate):
         table = table.append_column("ids", pa.array([[1, 2, 3]] * len(table)))
         # A row at a time, as `ds[i]` reads it.
         samples = [to_samples(to_columns(table.slice(i, 1), fills))[0] for i in range(len(table))]
-        bound = collate.for_schema(table.schema)
+        bound = collate._for_schema(table.schema)
         try:
-            batch = collate.collate_columns(to_columns(table, fills))
+            batch = collate._collate_columns(to_columns(table, fills))
         except BadValueError:
             with pytest.raises(ValueError, match=r"uneven|one shape"):
                 bound(samples)

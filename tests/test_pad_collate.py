@@ -23,7 +23,7 @@ def run(request):
         columns = to_columns(table, {})
         if request.param == "samples":
             return collate(to_samples(columns))
-        return collate.collate_columns(columns)
+        return collate._collate_columns(columns)
 
     return run
 
@@ -46,12 +46,12 @@ def test_padding_equals_a_row_by_row_reference():
         table = pa.table({"x": pa.array([row.tolist() for row in rows], kind)})
         kept = [row[:most] for row in rows[1:]]
         width = -(-max(map(len, kept)) // multiple) * multiple
-        assert collate.padded_length(np.array([max(map(len, rows[1:]))])).tolist() == [width]
+        assert collate._padded_length(np.array([max(map(len, rows[1:]))])).tolist() == [width]
         expected = np.full((5, width, *frame), -1, np.int32)
         for out, row in zip(expected, kept, strict=True):
             out[slice(len(row)) if side == "right" else slice(width - len(row), None)] = row
         for batch in (
-            collate.collate_columns(slice_column(to_columns(table, {}), 1, 6)),
+            collate._collate_columns(slice_column(to_columns(table, {}), 1, 6)),
             collate([{"x": row} for row in rows[1:]]),
         ):
             np.testing.assert_array_equal(batch["x"], expected, strict=True)
@@ -105,8 +105,8 @@ def test_fixed_size_columns_are_left_alone():
     columns, collate = to_columns(table, {}), PadCollate(multiple_of=4)
     samples = to_samples(columns)
     for batch in (
-        collate.collate_columns(columns),
-        collate.for_schema(table.schema)(samples),
+        collate._collate_columns(columns),
+        collate._for_schema(table.schema)(samples),
         PadCollate(multiple_of=4, columns=["ids"])(samples),
     ):
         assert [array.shape for array in batch.values()] == [(2, 3), (2, 4), (2, 4)]
@@ -130,7 +130,7 @@ def test_long_rows_are_cut_only_on_request(run):
 
 def test_null_rows_of_floats_or_with_a_fill_are_empty():
     table = pa.table({"i": [[1], None], "f": [[0.5], None]})
-    batch = PadCollate().collate_columns(to_columns(table, {"i": 9}))
+    batch = PadCollate()._collate_columns(to_columns(table, {"i": 9}))
     assert listed(batch) == {"i": [[1], [0]], "f": [[0.5], [0]], "attention_mask": [[1], [0]]}
 
 
@@ -211,7 +211,7 @@ def test_a_padded_batch_gives_a_model_the_loss_of_its_unpadded_rows():
     model = transformers.GPT2LMHeadModel(config).eval()
     rows = [[1, 2, 3, 4, 5], [6, 7, 8]]
     table = pa.table({"input_ids": pa.array(rows, pa.list_(pa.int32())), "labels": rows})
-    batch = PadCollate(49, multiple_of=8).collate_columns(to_columns(table, {}))
+    batch = PadCollate(49, multiple_of=8)._collate_columns(to_columns(table, {}))
     loss = model(**{key: torch.from_numpy(value) for key, value in batch.items()}).loss
     alone = [model(torch.tensor([row]), labels=torch.tensor([row])).loss for row in rows]
     torch.testing.assert_close(loss, (4 * alone[0] + 2 * alone[1]) / 6)

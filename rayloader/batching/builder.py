@@ -32,7 +32,7 @@ def is_builtin(collate: Any) -> bool:
     """Whether `collate` is ours, untouched, so that its work on columns is its work on samples."""
     if not isinstance(collate, ColumnCollate):
         return False
-    methods = ("collate", "__call__", "validate_batch", "collate_columns")
+    methods = ("collate", "__call__", "validate_batch", "_collate_columns")
     ours = all(getattr(type(collate), m).__module__.startswith("rayloader.") for m in methods)
     return ours and collate.expected_batch_size is None
 
@@ -75,7 +75,7 @@ class Builder:
         self._arrow = stays_in_arrow(recipe)
         self._by_column = blocks is not None and self._transform is None and self._builtin
         self._at_once = not self._user_code and (
-            self._arrow or (self._collate.rowwise and not recipe.arrow and _fixed_shape(blocks))
+            self._arrow or (self._collate._rowwise and not recipe.arrow and _fixed_shape(blocks))
         )
         self._defer = defer and self._at_once and self._collate is not None
         self._bulk = [
@@ -175,7 +175,7 @@ class Builder:
         if self._collate is None:
             return table_from_numpy(_transposed(rows))
         if self._by_column:
-            batch = self._collate.collate_columns(rows)
+            batch = self._collate._collate_columns(rows)
         else:
             batch = self._collate(rows)
             if self._builtin:
@@ -187,9 +187,9 @@ class Builder:
     def _collate_at_once(self, columns: dict[str, Any]) -> Any:
         deferred = {name: c for name, c in columns.items() if isinstance(c, Deferred)}
         if not deferred:
-            return self._collate.collate_columns(columns)
+            return self._collate._collate_columns(columns)
         rest = {name: c for name, c in columns.items() if name not in deferred}
-        return {**columns, **(self._collate.collate_columns(rest) if rest else {})}
+        return {**columns, **(self._collate._collate_columns(rest) if rest else {})}
 
     def _gather(self, work: Work, places: slice | list[int], defer: bool = False) -> Any:
         assert self.shelf is not None

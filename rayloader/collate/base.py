@@ -45,27 +45,27 @@ class Collate(ABC):
 class ColumnCollate(Collate):
     """A collate that also takes whole columns, with no Python object per row.
 
-    `collate(to_samples(columns))` and `collate_columns(columns)` give the same batch.
+    `collate(to_samples(columns))` and `_collate_columns(columns)` give the same batch.
     """
 
     _like_torch = False
 
     @abstractmethod
-    def collate_columns(self, columns: Columns) -> Any:
+    def _collate_columns(self, columns: Columns) -> Any:
         """The batch of these rows. It may hold the arrays of `columns`, or views of them."""
 
     @property
-    def rowwise(self) -> bool:
+    def _rowwise(self) -> bool:
         """Whether the fixed-shape columns of many batches can be collated at once, then sliced."""
         return False
 
-    def like_torch(self: _Self) -> _Self:
+    def _for_torch(self: _Self) -> _Self:
         """A copy whose containers are those of torch's `default_collate`. Arrays stay arrays."""
         twin = copy.copy(self)
         twin._like_torch = True
         return twin
 
-    def for_schema(self: _Self, schema: pa.Schema) -> _Self:
+    def _for_schema(self: _Self, schema: pa.Schema) -> _Self:
         """This collate for samples that come from Arrow rows of `schema`, transformed or not.
 
         A sample does not show whether its array was a fixed-size or a variable list.

@@ -54,7 +54,7 @@ class OptimizedCollate(ColumnCollate):
                 raise ValueError(f"{both} cannot be both stacked and ragged. Choose one.")
 
     @property
-    def rowwise(self) -> bool:
+    def _rowwise(self) -> bool:
         return not self._ragged
 
     def collate(self, batch: Sequence[Any]) -> Any:
@@ -83,7 +83,7 @@ class OptimizedCollate(ColumnCollate):
         check_known(self._ragged, seen, "ragged")
         return self._with_matrices(collated)
 
-    def collate_columns(self, columns: Columns) -> Any:
+    def _collate_columns(self, columns: Columns) -> Any:
         if self._ragged:
             check_known(self._ragged, paths_in(columns), "ragged")
         return self._with_matrices(

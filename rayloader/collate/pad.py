@@ -118,7 +118,7 @@ class PadCollate(ColumnCollate):
         self._variable: dict[str, bool] = {}
         self._typed_pads: dict[tuple[str, np.dtype], Any] = {}
 
-    def padded_length(self, lengths: np.ndarray) -> np.ndarray:
+    def _padded_length(self, lengths: np.ndarray) -> np.ndarray:
         """For each of `lengths`, the width of a batch whose longest row has that length."""
         widths = np.asarray(lengths, np.int64)
         if self._truncate:
@@ -127,7 +127,7 @@ class PadCollate(ColumnCollate):
             widths = -(-np.maximum(widths, 1) // self._multiple_of) * self._multiple_of
         return widths
 
-    def for_schema(self, schema: pa.Schema) -> PadCollate:
+    def _for_schema(self, schema: pa.Schema) -> PadCollate:
         twin = copy.copy(self)
         found = (leaf for field in schema for leaf in leaves(field.type, field.name))
         twin._variable = {paths[-1]: any(lists) for paths, _, lists in found if lists}
@@ -162,7 +162,7 @@ class PadCollate(ColumnCollate):
             return tree[0]
         return (list if isinstance(tree, list) else tuple)([*tree, *added.values()])
 
-    def collate_columns(self, columns: Columns) -> Any:
+    def _collate_columns(self, columns: Columns) -> Any:
         lists: dict[str, ListColumn] = {}
         tree = {name: claim_lists(column, name, lists) for name, column in columns.items()}
         added = self._pad_all(lists)
@@ -253,7 +253,7 @@ class PadCollate(ColumnCollate):
             kept = np.minimum(lengths, longest)
             runs = np.column_stack([kept, lengths - kept]).ravel()
             values, lengths = values[np.tile([True, False], len(kept)).repeat(runs)], kept
-        width = longest if self._multiple_of == 1 else int(self.padded_length(np.array(longest)))
+        width = longest if self._multiple_of == 1 else int(self._padded_length(np.array(longest)))
         real = _real_places(lengths, width, self._left)
         out = np.empty((len(lengths), width, *values.shape[1:]), values.dtype)
         out.fill(self._pad_for(name, values.dtype))
