@@ -46,7 +46,7 @@ SLACK = {
     "trainer descriptors": 4,
     "worker host MiB": 128,
     "worker host processes": 1,
-    "stores MiB": 4,
+    "pinned in stores MiB": 4,
 }
 """How far a figure's median may rise from the run's second fifth to its last."""
 
@@ -113,13 +113,15 @@ def measure_trainer() -> dict[str, float]:
     for node in ray.nodes():
         address = node["NodeManagerAddress"], node["NodeManagerPort"]
         if node["Alive"] and answers(address):  # Ray lists a replaced host as alive for a while
-            stored += internal_api.node_stats(*address, False).store_stats.object_store_bytes_used
+            # What somebody holds. The bytes in use also count what Ray has yet to sweep.
+            store = internal_api.node_stats(*address, False).store_stats
+            stored += store.object_store_bytes_primary_copy
     me = psutil.Process()
     return {
         "trainer MiB": me.memory_full_info().uss / 2**20,
         "trainer threads": me.num_threads(),
         "trainer descriptors": me.num_fds(),
-        "stores MiB": stored / 2**20,
+        "pinned in stores MiB": stored / 2**20,
     }
 
 
