@@ -13,6 +13,7 @@ import argparse
 import contextlib
 import faulthandler
 import json
+import os
 import random
 import signal
 import socket
@@ -54,7 +55,8 @@ SLACK = {
 def ask(request: str, **facts: Any) -> Any:
     """From the trainer: have the supervisor do something, and return its answer."""
     faulthandler.dump_traceback_later(HANG_SECONDS / 2)  # shows where a hang is
-    print("ask " + json.dumps([request, facts]), flush=True)
+    # One write, on a line of its own: Ray's threads print to the same pipe.
+    os.write(1, f"\nask {json.dumps([request, facts])}\n".encode())
     return json.loads(input())
 
 

@@ -23,7 +23,7 @@ class Run(Protocol):
     @property
     def live(self) -> bool: ...
 
-    def stop(self, grace: float) -> None: ...
+    def stop(self, grace: float) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class Crew:
                 )
             self.pool, self.shards, self.run, self._pid = None, None, None, os.getpid()
         if self.run is not None:
-            self.run.stop(GRACE_SECONDS)
+            if not self.run.stop(GRACE_SECONDS):
+                self.close(grace=0)  # its thread is stuck, and must not touch the next one's pool
             self.run = None
         fresh = self.pool is None
         if self.pool is None:

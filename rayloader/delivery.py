@@ -7,8 +7,6 @@ from itertools import pairwise
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
 from rayloader import failures
 from rayloader.batching.work import Built, Fault
 from rayloader.datasets.columns import slice_column
@@ -18,6 +16,7 @@ from rayloader.errors import RowRef, summarize
 from rayloader.messages import Message
 from rayloader.settings import Settings
 from rayloader.stats import Tally
+from rayloader.tree import nbytes_of
 from rayloader.workers.pool import Pool
 
 
@@ -72,6 +71,8 @@ class Unloader:
             chunk.reached[message.first : message.first + built.count],
             batch_bytes=built.nbytes // max(1, built.count),
         )
+        if built.whole is not None:  # its padding was only estimated
+            delivery.batch_bytes = nbytes_of(delivery.batches[0])
         complete = message.first + built.count == message.stop
         if complete and chunk.repeats_last and message.stop == len(chunk.reached):
             delivery.remarks[built.count - 1] = Remark(repeated=1)
@@ -128,11 +129,9 @@ class Unloader:
 
 def _sliced(whole: Any, bounds: list[int]) -> list[Any]:
     """The batches within rows that were collated together."""
-    if len(bounds) == 2:
-        return [whole]
     spans = [slice(start, stop) for start, stop in pairwise(bounds)]
     if not isinstance(whole, dict):
         return [whole[span] for span in spans]
-    if all(type(column) is np.ndarray for column in whole.values()):
+    if not any(isinstance(column, dict) for column in whole.values()):
         return [{name: column[span] for name, column in whole.items()} for span in spans]
     return [slice_column(whole, span.start, span.stop) for span in spans]

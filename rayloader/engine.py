@@ -5,6 +5,7 @@ It holds no reference to the loader, so that it can be closed when the loader is
 
 from __future__ import annotations
 
+import threading
 import weakref
 from dataclasses import replace
 from functools import cached_property
@@ -44,6 +45,8 @@ class Engine:
         self._tally = Tally()
         self._iterators: weakref.WeakSet[BatchIterator] = weakref.WeakSet()
         self._noticed: set[str] = set()
+        self._claiming = threading.RLock()
+        """Held from finding a crew free until it is busy, which takes seconds at its start."""
         if frame is None:
             window = settings.shuffle_window
             if window is None and not settings.config.shuffle:
@@ -101,13 +104,14 @@ class Engine:
 
     def measured(self) -> Schedule:
         """The schedule, once it has the lengths that its strategy needs."""
-        if self.schedule.unmeasured:
-            crew, own = self._free_crew()
-            try:
-                self.schedule.measure(crew.scan, max(1, crew.spec.size))
-            finally:
-                if own:
-                    crew.close()
+        with self._claiming:
+            if self.schedule.unmeasured:
+                crew, own = self._free_crew()
+                try:
+                    self.schedule.measure(crew.scan, max(1, crew.spec.size))
+                finally:
+                    if own:
+                        crew.close()
         return self.schedule
 
     def iterate(self, owner: object, cursor: Cursor, course: Course | None) -> BatchIterator:
@@ -116,7 +120,8 @@ class Engine:
         if course is None or course.empty:
             cursor.position = size
         else:
-            self._feed(iterator, course, *self._free_crew())
+            with self._claiming:
+                self._feed(iterator, course, *self._free_crew())
         return iterator
 
     def after(self, tick: int, steps: int, endless: bool) -> int:
@@ -163,8 +168,9 @@ class Engine:
 
     def close(self, hurry: bool = False) -> None:
         grace = 0 if hurry else GRACE_SECONDS
-        self._end_iterators(grace)
-        self._crew.close(grace)
+        with self._claiming:
+            self._end_iterators(grace)
+            self._crew.close(grace)
 
     def close_when_collected(self) -> None:
         if self._crew.pool is not None:

@@ -15,7 +15,10 @@ from rayloader.schedule import Chunk, Course
 from rayloader.workers.shards import Held
 
 MESSAGE_BYTES = 8 << 20
-_MESSAGE_SECONDS = 0.025
+_MESSAGE_SECONDS = 0.08
+"""Long enough that the other workers can run well ahead of one that has met a slow row."""
+_SPLIT_SECONDS = 0.004
+"""Work shorter than this is not worth a second Ray call."""
 _MOST_BATCHES = 512
 _CHUNK_ROWS = 1 << 14
 """Rows looked up in the order at a time: a look-up has a fixed cost of about 0.1 ms."""
@@ -92,6 +95,7 @@ class Cutter:
         self._stored: Indices = np.empty(0, np.int64)
         self._next = 0
         self._lookups = 0
+        self._seconds = 0.0  # for a batch, lately
         self.done = course.empty
 
     def cut(self, workers: int) -> Message:
@@ -105,7 +109,7 @@ class Cutter:
             self._stored, self._next = self._layout.stored(chunk.slots), 0
             self._batch_rows = max(1, len(chunk.slots) // len(chunk.reached))
         left, count = len(chunk.reached) - self._next, self._batches
-        if chunk.final and left > 8:  # so that the workers finish together
+        if chunk.final and left * self._seconds > _SPLIT_SECONDS:  # so that all finish together
             count = min(count, -(-left // workers))
         first, self._next = self._next, self._next + min(left, count)
         rows = slice(chunk.bounds[first], chunk.bounds[self._next])
@@ -118,6 +122,8 @@ class Cutter:
     def learn(self, built: Built) -> None:
         if built.count:
             by_size = self._most_bytes * built.count / max(1, built.nbytes)
-            by_time = _MESSAGE_SECONDS * built.count / max(1e-6, sum(built.seconds.values()))
+            seconds = max(1e-6, sum(built.seconds.values()) / built.count)
+            self._seconds += (seconds - self._seconds) / 2 if self._seconds else seconds
+            by_time = _MESSAGE_SECONDS / self._seconds
             most = min(by_size, by_time, 4 * max(built.count, self._batches), self._most_batches)
             self._batches = max(1, int(most))

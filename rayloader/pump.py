@@ -36,8 +36,6 @@ _FAULT_SECONDS = 1.5
 """How long batches that come before a lost worker's may still take, once it is known to be lost."""
 _STAGED = 2
 """Messages that are unpacked and on their device ahead of the loop."""
-_LOCAL_BYTES = 1 << 20
-"""In local mode a message should still be in the CPU's cache when its batches are used."""
 
 
 class Pump:
@@ -59,7 +57,7 @@ class Pump:
         self.feed = target.open()
         self._unloader = Unloader(pool, self._layout, self.feed, target.borrows, settings, tally)
         most_batches = 1 if pool.inline and self._user_code else settings.max_batches_per_message
-        most_bytes = _LOCAL_BYTES if pool.inline else MESSAGE_BYTES
+        most_bytes = MESSAGE_BYTES
         if not crew.keeping.everything:
             most_bytes = min(most_bytes, int(self._layout.window_bytes / 4))
         self._cutter = Cutter(course, self._layout, most_batches, most_bytes)
@@ -72,6 +70,8 @@ class Pump:
         self._started = self._over = self._stopping = False
         self._grace = GRACE_SECONDS
         self._condemned: list[int] = []
+        self._unloaded: tuple[int, BaseException, int] | None = None
+        """A load that failed. It is raised after the batches that are under way."""
         self._thread: threading.Thread | None = None
         crew.run, pool.wake = self, self._wake
         if not pool.inline:
@@ -105,14 +105,15 @@ class Pump:
             if self._thread is None:
                 self._finish()
 
-    def stop(self, grace: float) -> None:
-        """`cancel`, and wait for that."""
+    def stop(self, grace: float) -> bool:
+        """`cancel`, wait for that, and say whether it did come to rest."""
         self.cancel(grace)
         if self._thread is not None:
-            self._thread.join(grace + 10)
+            self._thread.join(grace + 15)
         self._ready.clear()
         self.feed.close()
         self._arrived.set()
+        return self._thread is None or not self._thread.is_alive()
 
     def _wait(self) -> None:
         began = last = perf_counter()
@@ -139,10 +140,10 @@ class Pump:
                 return
             if self._started and not started:  # starting has a limit of its own
                 began, started, next_log = now, True, STALL_SECONDS
-            if self._pool.faults:
+            if fault := self._fault():
                 fault_seen = fault_seen or now
                 if now - fault_seen > _FAULT_SECONDS:
-                    self._ready.append(Delivery(error=self._death()))
+                    self._ready.append(Delivery(error=self._death(*fault)))
             elif (limit := self._settings.timeout) is not None and now - began > limit + (
                 0 if started else self._settings.placement.start_timeout
             ):
@@ -184,9 +185,10 @@ class Pump:
             self._condemned = [head.worker]
         return error
 
-    def _death(self, worker: int | None = None, why: str = "") -> WorkerError:
-        if worker is None:
-            worker, why = next(iter(dict(self._pool.faults).items()))
+    def _fault(self) -> tuple[int, str] | None:
+        return next(iter(dict(self._pool.faults).items()), None)
+
+    def _death(self, worker: int, why: str) -> WorkerError:
         self._condemned = [worker]
         lost = [m for m in self._queue[:] if m.worker == worker and m.built is None]
         return failures.death(self._name(worker), why, self._head(), lost, self._layout)
@@ -211,13 +213,13 @@ class Pump:
             if not self._over:
                 try:
                     self._advance()
+                    if self._over or perf_counter() - published > 5:
+                        published = perf_counter()
+                        self._pool.publish(self._tally.figures(self._shards))
+                        if self._shards is not None:
+                            self._pool.look_for_spills(self._shards.handles)
                 except BaseException as error:
                     self._hand_over(Delivery(error=error))
-                if self._over or perf_counter() - published > 5:
-                    published = perf_counter()
-                    self._pool.publish(self._tally.figures(self._shards))
-                    if self._shards is not None:
-                        self._pool.look_for_spills(self._shards.handles)
                 if self._over and not self._queue and not self._condemned:
                     break
             self._take_news(1)
@@ -229,12 +231,12 @@ class Pump:
             while len(queue) + len(self._ready) < self._capacity and not self._cutter.done:
                 queue.append(self._prepared(self._cutter.cut(self._pool.size)))
         if self._started or self._pool.can_load():
-            if shards is not None and (failed := shards.advance(self._tally.note_load)):
-                raise self._failure(*failed)
+            if shards is not None and self._unloaded is None:
+                self._unloaded = shards.advance(self._tally.note_load)
             self._started = self._started or self._pool.can_build()
         if self._thread is not None:
             self._collect()
-        if self._started and not self._pool.faults:
+        if self._started and not self._pool.faults and self._unloaded is None:
             self._dispatch()
         if self._thread is None:
             self._collect()
@@ -251,10 +253,14 @@ class Pump:
                 self._hand_over(delivery)
             elif self._thread is None:
                 self._wake()
-        if self._pool.faults and not self._over and (not queue or queue[0].future is None):
+        fault = self._fault()
+        if (fault or self._unloaded) and not self._over and (not queue or queue[0].future is None):
             if not queue and not self._cutter.done:  # so that the error can name the next rows
                 queue.append(self._cutter.cut(self._pool.size))
-            raise self._death()
+            if fault:
+                raise self._death(*fault)
+            assert self._unloaded is not None
+            raise self._failure(*self._unloaded)
 
     def _prepared(self, message: Message) -> Message:
         if self._shards is not None:
@@ -314,13 +320,15 @@ class Pump:
                 self._queue[at + 1 : at + 1] = rest
                 self._wake()
 
-    def _failure(self, worker: int, error: BaseException) -> BaseException:
+    def _failure(self, worker: int, error: BaseException, block: int | None = None) -> WorkerError:
         why = self._pool.faults.get(worker) or self._pool.explain(error)
         if why is not None:
             return self._death(worker, why)
         head = self._head()
         rows = head.refs(self._layout) if head else []
         place = f" at {failures.where(head)}, on {summarize(rows)}" if head else ""
+        if block is not None and self._layout.blocks is not None:
+            place = f" to read {self._layout.blocks.describe(block)}"
         failure = WorkerError(f"{self._name(worker)} failed{place}: {error}", rows)
         failure.__cause__ = error
         self._condemned = [worker]

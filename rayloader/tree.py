@@ -133,3 +133,23 @@ def _dataclass(original: Any, children: dict[Any, Any]) -> Any:
     for name, child in children.items():
         object.__setattr__(clone, name, child)
     return clone
+
+
+def nbytes_of(batch: Any) -> int:
+    """About how many bytes a batch holds."""
+    if isinstance(batch, Mapping):
+        return sum(map(nbytes_of, batch.values()))
+    if isinstance(batch, list | tuple) and batch:
+        if isinstance(batch[0], str | bytes):
+            return sum(map(nbytes_of, batch[:8])) * len(batch) // len(batch[:8])
+        return sum(map(nbytes_of, batch))
+    if isinstance(batch, str | bytes):
+        return len(batch)
+    if hasattr(batch, "dtype") and hasattr(batch, "shape") and not hasattr(type(batch), "nbytes"):
+        return int(np.prod(batch.shape)) * int(batch.dtype.itemsize)
+    return int(batch.nbytes) if isinstance(batch, np.ndarray) or _has_size(batch) else 8
+
+
+def _has_size(leaf: Any) -> bool:
+    """Arrow tables and dense tensors know theirs."""
+    return hasattr(type(leaf), "nbytes") and "sparse" not in str(getattr(leaf, "layout", ""))

@@ -11,19 +11,20 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from rayloader.batching.memory import keep_freed_pages
 from rayloader.batching.seeding import place, seeded
 from rayloader.batching.shelf import Shelf
 from rayloader.batching.work import Built, Fault, Recipe, Work
 from rayloader.collate.base import ColumnCollate
 from rayloader.datasets.blocks import Blocks
-from rayloader.datasets.columns import Ragged, slice_column, to_columns, to_samples
+from rayloader.datasets.columns import slice_column, to_columns, to_samples
 from rayloader.datasets.memory import table_from_numpy
 from rayloader.datasets.take import no_rows
 from rayloader.errors import BadValueError, DataError
 from rayloader.order import Indices
 from rayloader.tree import Deferred
 
-_PATIENCE = 0.05
+_PATIENCE = 0.2
 """Seconds after which a message leaves with the batches that it has, so that the loop is not kept
 waiting for its later ones and a free worker can take them over."""
 
@@ -63,6 +64,7 @@ class Builder:
     def __init__(
         self, recipe: Recipe, blocks: Blocks | None, shared: bool, defer: bool = False
     ) -> None:
+        keep_freed_pages()
         self._recipe, self._shared = recipe, shared
         self.shelf = None if blocks is None else Shelf(blocks)
         self._user_code = runs_user_code(recipe)
@@ -74,9 +76,9 @@ class Builder:
         self._builtin = self._collate is None or is_builtin(self._collate)
         self._arrow = stays_in_arrow(recipe)
         self._by_column = blocks is not None and self._transform is None and self._builtin
-        self._at_once = not self._user_code and (
-            self._arrow or (self._collate._rowwise and not recipe.arrow and _fixed_shape(blocks))
-        )
+        self._at_once = self._arrow and not self._user_code
+        if blocks is not None and not self._user_code and not recipe.arrow:
+            self._at_once = self._collate._rowwise(to_columns(no_rows(blocks.schema), {}))
         self._defer = defer and self._at_once and self._collate is not None
         self._bulk = [
             hasattr(type(dataset), "__getitems__") and recipe.batch_reading is not False
@@ -99,7 +101,7 @@ class Builder:
             return built
         if self.shelf is not None:
             try:
-                rows = self._gather(work, np.s_[:], self._defer)
+                rows = self._gather(work, np.s_[:], self._at_once)
                 gathered = perf_counter()
                 built.seconds["gather"] += gathered - began
                 if self._at_once:
@@ -187,14 +189,17 @@ class Builder:
     def _collate_at_once(self, columns: dict[str, Any]) -> Any:
         deferred = {name: c for name, c in columns.items() if isinstance(c, Deferred)}
         if not deferred:
-            return self._collate._collate_columns(columns)
+            return self._collate._collate_many(columns)
         rest = {name: c for name, c in columns.items() if name not in deferred}
-        return {**columns, **(self._collate._collate_columns(rest) if rest else {})}
+        return {**columns, **(self._collate._collate_many(rest) if rest else {})}
 
-    def _gather(self, work: Work, places: slice | list[int], defer: bool = False) -> Any:
+    def _gather(self, work: Work, places: slice | list[int], lazily: bool = False) -> Any:
         assert self.shelf is not None
         stored, column = work.stored[places], self._recipe.source_column
-        rows: Any = self.shelf.table(stored) if self._arrow else self.shelf.columns(stored, defer)
+        if self._arrow:
+            rows: Any = self.shelf.table(stored)
+        else:  # only PadCollate takes uneven lists at once, and an actor has to send them anyway
+            rows = self.shelf.columns(stored, lazily and self._defer, lazily and self._shared)
         if column is None or work.sources is None:
             return rows
         names = [self._recipe.source_names[number] for number in work.sources[places].tolist()]
@@ -316,16 +321,6 @@ class Builder:
                 places = [places[error.position]]
             by_design = ours and isinstance(error, DataError | ValueError | TypeError)
             raise _Failed(Fault(stage, list(places), error, from_user=not by_design)) from None
-
-
-def _fixed_shape(blocks: Blocks | None) -> bool:
-    """Whether no column's shape can vary between batches."""
-    assert blocks is not None
-    pending: list[Any] = [to_columns(no_rows(blocks.schema), {})]
-    for column in pending:
-        if isinstance(column, dict):
-            pending += column.values()
-    return not any(isinstance(column, Ragged) for column in pending)
 
 
 def _transposed(samples: list[Any]) -> dict[str, list[Any]]:

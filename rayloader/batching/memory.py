@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rayloader.order import Indices, boundaries
 
-_LONG_ITEMS = 48
+LONG_ITEMS = 48
 """Above this many items a range, a slice for each range beats an address for each item."""
 
 
@@ -27,6 +27,14 @@ class _Span:
             "strides": (1,),
             "typestr": f"|u{width}" if width in (1, 2, 4, 8) else f"|V{width}",
         }
+
+
+def keep_freed_pages() -> None:
+    """Have malloc reuse the memory of freed batches, which costs a fifth of faulting it in anew.
+
+    glibc keeps up to twice the largest block that the process has freed, if that was under 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def copy_items(addresses: Indices, width: int) -> NDArray[Any]:
@@ -49,6 +57,12 @@ def copy_items_into(out: NDArray[np.uint8], addresses: Indices, width: int) -> N
     np.concatenate([memory[at : at + width] for at in (addresses - low).tolist()], out=out)
 
 
+def view_of(addresses: Indices, sizes: Indices) -> tuple[memoryview, Indices]:
+    """A view of all memory from the first of these ranges to the last, and their starts in it."""
+    low = int(addresses.min())
+    return np.asarray(_Span(low, int((addresses + sizes).max()), 1)).data, addresses - low
+
+
 def copy_ranges(addresses: Indices, counts: Indices, width: int) -> NDArray[Any]:
     """A new flat array with `counts[i]` items of `width` bytes from each address, end to end."""
     total = int(counts.sum())
@@ -56,13 +70,12 @@ def copy_ranges(addresses: Indices, counts: Indices, width: int) -> NDArray[Any]
         return np.empty(0, np.uint8)
     if counts.min() == counts.max():
         return copy_items(addresses, int(counts[0]) * width)
-    if total < _LONG_ITEMS * len(counts):
+    if total < LONG_ITEMS * len(counts):
         firsts = addresses - boundaries(counts)[:-1] * width
         return copy_items(np.repeat(firsts, counts) + np.arange(0, total * width, width), width)
     starts = addresses[counts > 0]
-    low = int(starts.min())
-    starts -= low
-    stops = starts + counts[counts > 0] * width
-    memory = np.asarray(_Span(low, low + int(stops.max()), 1)).data
+    sizes = counts[counts > 0] * width
+    memory, starts = view_of(starts, sizes)
+    stops = starts + sizes
     slices = [memory[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)]
     return np.frombuffer(bytearray().join(slices), np.uint8)

@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from rayloader.batching.memory import copy_items, copy_items_into, copy_ranges
+from rayloader.batching.memory import LONG_ITEMS, copy_items, copy_items_into, copy_ranges, view_of
 from rayloader.datasets.columns import Column, Ragged, numpy_dtype, to_column
+from rayloader.datasets.ragged import Scattered
 from rayloader.order import Indices, boundaries
 from rayloader.tree import Deferred
 
@@ -116,11 +117,14 @@ class _RangeReader(Reader):
         self._item_bases[block] = address
         return True
 
-    def _ranges(self, blocks: Indices, stored: Indices) -> tuple[NDArray[Any], Indices]:
+    def _locate(self, blocks: Indices, stored: Indices) -> tuple[Indices, Indices]:
+        """Each row's address, and its number of items."""
         size = self._index.itemsize
         pairs = copy_items(self._offset_bases.take(blocks) + stored * size, 2 * size)
         firsts, ends = pairs.view(self._index).astype(np.int64).reshape(-1, 2).T
-        addresses, counts = self._item_bases.take(blocks) + firsts * self._width, ends - firsts
+        return self._item_bases.take(blocks) + firsts * self._width, ends - firsts
+
+    def _copied(self, addresses: Indices, counts: Indices) -> tuple[NDArray[Any], Indices]:
         return copy_ranges(addresses, counts, self._width), boundaries(counts)
 
 
@@ -132,8 +136,14 @@ class ListReader(_RangeReader):
     def _items(self, array: pa.Array) -> tuple[int | None, int]:
         return _first_byte(array.values), len(array.values)
 
-    def gather(self, blocks: Indices, stored: Indices) -> Ragged:
-        items, offsets = self._ranges(blocks, stored)
+    def gather(self, blocks: Indices, stored: Indices, keep_alive: object = None) -> Ragged:
+        """With something that keeps the blocks alive, long rows are left where they lie."""
+        addresses, counts = self._locate(blocks, stored)
+        if keep_alive is not None and counts.mean() >= LONG_ITEMS:
+            like = np.empty((0, *self._shape), self._dtype)
+            memory, starts = view_of(addresses, counts * self._width)
+            return Scattered(like, boundaries(counts), memory, starts, keep_alive)
+        items, offsets = self._copied(addresses, counts)
         return Ragged(items.view(self._dtype).reshape(offsets[-1], *self._shape), offsets)
 
 
@@ -149,7 +159,7 @@ class TextReader(_RangeReader):
         return (None, 0) if data is None else (data.address, data.size)
 
     def gather(self, blocks: Indices, stored: Indices) -> Column:
-        items, offsets = self._ranges(blocks, stored)
+        items, offsets = self._copied(*self._locate(blocks, stored))
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(items)]
         array = pa.Array.from_buffers(self._kind, len(stored), buffers)
         return to_column(array, self._name, self._fills)

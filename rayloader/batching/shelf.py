@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from rayloader.batching.memory import copy_items
-from rayloader.batching.readers import DeferredRows, FixedReader, reader_for
+from rayloader.batching.readers import DeferredRows, FixedReader, ListReader, reader_for
 from rayloader.datasets.blocks import Blocks
 from rayloader.datasets.columns import Columns, fill_table, null_error, to_column
 from rayloader.datasets.records import CHUNK_BYTES, NULLS, RECORDS
@@ -65,8 +65,9 @@ class Shelf:
         table = self._take(self._find(stored), stored, None)
         return fill_table(recast(table, self._blocks.schema), self._blocks.fills)
 
-    def columns(self, stored: Indices, defer: bool = False) -> Columns:
-        """These rows in new arrays. With `defer`, wide columns are left to be copied later."""
+    def columns(self, stored: Indices, defer: bool = False, scatter: bool = False) -> Columns:
+        """These rows in new arrays. Wide columns are left to be copied later with `defer`, and
+        long lists with `scatter`."""
         blocks = self._find(stored)
         columns = self._unpack(blocks, stored)
         general = []
@@ -74,8 +75,10 @@ class Shelf:
             if reader is None or not reader.serves(blocks):
                 general.append(name)
             elif defer and isinstance(reader, FixedReader) and reader.width >= _DEFERRED_WIDTH:
-                held = [self._tables[block] for block in set(blocks.tolist())]
-                columns[name] = DeferredRows(reader, reader.addresses(blocks, stored), held)
+                addresses = reader.addresses(blocks, stored)
+                columns[name] = DeferredRows(reader, addresses, self._holding(blocks))
+            elif scatter and isinstance(reader, ListReader):
+                columns[name] = reader.gather(blocks, stored, self._holding(blocks))
             else:
                 columns[name] = reader.gather(blocks, stored)
         if general:
@@ -83,6 +86,9 @@ class Shelf:
             for name in general:
                 columns[name] = to_column(table[name], name, self._blocks.fills)
         return {name: columns[name] for name in self._blocks.schema.names}
+
+    def _holding(self, blocks: Indices) -> list[pa.Table]:
+        return [self._tables[block] for block in set(blocks.tolist())]
 
     def _find(self, stored: Indices) -> Indices:
         """The block of each row, once it is sure that all of them are here and sound."""

@@ -54,10 +54,13 @@ class ColumnCollate(Collate):
     def _collate_columns(self, columns: Columns) -> Any:
         """The batch of these rows. It may hold the arrays of `columns`, or views of them."""
 
-    @property
-    def _rowwise(self) -> bool:
-        """Whether the fixed-shape columns of many batches can be collated at once, then sliced."""
-        return False
+    @abstractmethod
+    def _rowwise(self, columns: Columns) -> bool:
+        """Whether columns of these types may go to `_collate_many`."""
+
+    def _collate_many(self, columns: Columns) -> Any:
+        """Many batches' rows at once. A slice of the result is the batch of those rows."""
+        return self._collate_columns(columns)
 
     def _for_torch(self: _Self) -> _Self:
         """A copy whose containers are those of torch's `default_collate`. Arrays stay arrays."""

@@ -53,9 +53,11 @@ class OptimizedCollate(ColumnCollate):
             if both := sorted(self._ragged.intersection(group)):
                 raise ValueError(f"{both} cannot be both stacked and ragged. Choose one.")
 
-    @property
-    def _rowwise(self) -> bool:
-        return not self._ragged
+    def _rowwise(self, columns: Columns) -> bool:
+        return not self._ragged and all(
+            self._rowwise(column) if isinstance(column, dict) else not isinstance(column, Ragged)
+            for column in columns.values()
+        )
 
     def collate(self, batch: Sequence[Any]) -> Any:
         self.validate_batch(batch)

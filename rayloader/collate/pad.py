@@ -22,10 +22,11 @@ from rayloader.collate.lists import (
     resolve_columns,
 )
 from rayloader.collate.optimized import check_known, names
+from rayloader.collate.padded import Mask, Padded
 from rayloader.collate.walk import Walk, mapping_like, sample_error
 from rayloader.datasets.arrow_types import leaves
 from rayloader.datasets.fills import exactly
-from rayloader.datasets.ragged import Columns, Ragged
+from rayloader.datasets.ragged import Columns, Ragged, Scattered, offsets_of, slice_column
 from rayloader.errors import BadValueError, RayLoaderWarning
 
 if TYPE_CHECKING:
@@ -163,19 +164,36 @@ class PadCollate(ColumnCollate):
         return (list if isinstance(tree, list) else tuple)([*tree, *added.values()])
 
     def _collate_columns(self, columns: Columns) -> Any:
+        return slice_column(self._collate_many(columns), 0, None)
+
+    def _collate_many(self, columns: Columns) -> Any:
         lists: dict[str, ListColumn] = {}
         tree = {name: claim_lists(column, name, lists) for name, column in columns.items()}
-        added = self._pad_all(lists)
+        added = self._pad_all(lists, later=True)
         return _merged(resolve_columns(tree), added)
 
-    def _pad_all(self, lists: dict[str, ListColumn]) -> dict[str, Any]:
-        """Give each list its `result`, and return the masks and lengths to add."""
+    def _rowwise(self, columns: Columns) -> bool:
+        lists: dict[str, ListColumn] = {}
+        for name, column in columns.items():
+            claim_lists(column, name, lists)
+        try:
+            chosen = self._choose(lists)[1]
+        except ValueError:
+            return False
+        uneven = {name: found.rows for name, found in lists.items() if found.variable}
+        return all(n in chosen and not isinstance(r.values, Ragged) for n, r in uneven.items())
+
+    def _pad_all(self, lists: dict[str, ListColumn], later: bool = False) -> dict[str, Any]:
+        """Give each list its `result`, and return the masks and lengths to add.
+
+        With `later`, the padded columns and the masks become arrays only as they are sliced.
+        """
         lead, chosen = self._choose(lists)
         masks = {lead if name is None else name: key for name, key in self._masks.items()}
-        reals, lengths = {}, {}
+        padded: dict[str, Padded] = {}
         for name, found in lists.items():
             if name in chosen:
-                array, reals[name], lengths[name] = self._pad(found.rows, name)
+                array: Any = padded.setdefault(name, self._pad(found.rows, name))
             elif uneven := found.rows.first_uneven():
                 raise BadValueError(
                     f'column "{name}" has lists of uneven lengths ({uneven[1]:,} and '
@@ -184,12 +202,12 @@ class PadCollate(ColumnCollate):
                 )
             else:
                 array = found.rows.dense(name)
-            found.result = like(array, found.samples)
+            found.result = array if later else like(array[:], found.samples)
         added = {}
         for name, key in masks.items():
             if key not in chosen:
-                mask = reals[name].astype(self._mask_dtype, copy=False)
-                added[key] = like(mask, lists[name].samples, keep_dtype=False)
+                mask = Mask(padded[name], self._mask_dtype)
+                added[key] = mask if later else like(mask[:], lists[name].samples, keep_dtype=False)
             elif (differs := lists[key].rows.lengths() != lists[name].rows.lengths()).any():
                 raise BadValueError(
                     f'column "{key}" is not as long as "{name}", so it cannot be its mask. '
@@ -198,7 +216,7 @@ class PadCollate(ColumnCollate):
                 )
         for described, key in self._lengths.items():
             name = lead if described is None else described
-            added[key] = like(lengths[name], lists[name].samples, keep_dtype=False)
+            added[key] = like(padded[name].lengths.copy(), lists[name].samples, keep_dtype=False)
         return added
 
     def _choose(self, lists: dict[str, ListColumn]) -> tuple[str, set[str]]:
@@ -236,11 +254,9 @@ class PadCollate(ColumnCollate):
             _warn_of_a_poor_guess(lead, lists)
         return lead, chosen.union(unsure)
 
-    def _pad(self, rows: Ragged, name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The padded rows, where their real elements are, and how many each has."""
-        values, lengths = rows.flat(name), rows.lengths()
-        longest = int(lengths.max(initial=0))
-        if self._max_length is not None and longest > self._max_length:
+    def _pad(self, rows: Ragged, name: str) -> Padded:
+        lengths = rows.lengths()
+        if self._max_length is not None and lengths.max(initial=0) > self._max_length:
             if not self._truncate:
                 row = int((lengths > self._max_length).argmax())
                 raise BadValueError(
@@ -249,23 +265,13 @@ class PadCollate(ColumnCollate):
                     "max_length.",
                     row,
                 )
-            longest = self._max_length
-            kept = np.minimum(lengths, longest)
+            kept = np.minimum(lengths, self._max_length)
             runs = np.column_stack([kept, lengths - kept]).ravel()
-            values, lengths = values[np.tile([True, False], len(kept)).repeat(runs)], kept
-        width = longest if self._multiple_of == 1 else int(self._padded_length(np.array(longest)))
-        real = _real_places(lengths, width, self._left)
-        out = np.empty((len(lengths), width, *values.shape[1:]), values.dtype)
-        out.fill(self._pad_for(name, values.dtype))
-        if values.ndim == 1:
-            out[real] = values
-        else:  # a copy a row beats a mask, which NumPy applies a frame at a time
-            start = 0
-            for row, length in zip(out, lengths.tolist(), strict=True):
-                first = width - length if self._left else 0
-                row[first : first + length] = values[start : start + length]
-                start += length
-        return out, real, lengths
+            values = rows.flat(name)[np.tile([True, False], len(kept)).repeat(runs)]
+            rows = Ragged(values, offsets_of(kept))
+        elif not isinstance(rows, Scattered):
+            rows = Ragged(rows.flat(name), rows.offsets - rows.offsets[0])
+        return Padded(rows, self._pad_for(name, rows.dtype), self._left, self._multiple_of)
 
     def _pad_for(self, name: str, dtype: np.dtype) -> Any:
         if (name, dtype) not in self._typed_pads:
@@ -284,15 +290,6 @@ class PadCollate(ColumnCollate):
                     f'Pass pad_value={{"{name}": ...}} with a value that fits, or cast the column.'
                 ) from None
         return self._typed_pads[name, dtype]
-
-
-def _real_places(lengths: np.ndarray, width: int, left: bool) -> np.ndarray:
-    """bool `[B, width]`. Each row is a window on one step, which is faster than comparing."""
-    step = np.zeros(2 * width + 1, bool)
-    step[slice(width, None) if left else slice(width)] = True
-    windows = np.ndarray((width + 1, width), bool, step, 0, (1, 1))
-    real: np.ndarray = windows[lengths if left else width - lengths]
-    return real
 
 
 def _keys(setting: str | Mapping[Name, str] | None, name: str) -> dict[str | None, str]:

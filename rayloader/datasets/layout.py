@@ -15,6 +15,7 @@ from rayloader.datasets.dataset import Dataset
 from rayloader.datasets.indexed import Indexed
 from rayloader.datasets.mixture import Mixture
 from rayloader.datasets.source import PIECE_BYTES
+from rayloader.datasets.take import takeable
 from rayloader.errors import RowRef
 from rayloader.order import Indices, boundaries, grouped, run_of
 from rayloader.order.rows import cut_up, regroup
@@ -153,7 +154,8 @@ class Layout:
             width = source.row_bytes()
             self.row_bytes = max(self.row_bytes, width)
             scattered = not shuffle and family[0][1]._in_storage_order()[1] is not None
-            if source.mapped and source.schema.equals(outer.schema):
+            # What has to be recast is copied, and so must be counted and let go like any block.
+            if source.mapped and source.schema == outer.schema == takeable(outer.schema):
                 for part, view in family:
                     part.stretch = len(stretches)
                     if isinstance(view._rows, range):

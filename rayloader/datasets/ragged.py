@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -96,13 +97,43 @@ class Ragged:
         return (row, int(usual), int(lengths[row])) if differs[row] else None
 
 
+class Scattered(Ragged):
+    """Rows that still lie in their blocks, for `PadCollate` to copy straight into its batch."""
+
+    def __init__(
+        self,
+        like: np.ndarray,
+        offsets: np.ndarray,
+        memory: memoryview,
+        starts: np.ndarray,
+        keep_alive: object,
+    ) -> None:
+        """`like` has the dtype and the inner shape. Row `i` begins at byte `starts[i]`."""
+        super().__init__(like, offsets)
+        self._memory, self._starts, self._keep_alive = memory, starts, keep_alive
+        self._width = like.itemsize * math.prod(like.shape[1:])
+        self._sizes = self.lengths() * self._width
+
+    def flat(self, name: str) -> np.ndarray:
+        out = np.empty((self.offsets[-1], *self.values.shape[1:]), self.dtype)
+        self.copy_into(out, slice(None), self.offsets[:-1])
+        return out
+
+    def copy_into(self, out: np.ndarray, rows: slice, places: np.ndarray) -> None:
+        """Copy each of `rows` to the contiguous `out`, from the item that `places` gives on."""
+        target, memory = out.reshape(-1).view(np.uint8).data, self._memory
+        starts, sizes = self._starts[rows].tolist(), self._sizes[rows].tolist()
+        for at, start, size in zip((places * self._width).tolist(), starts, sizes, strict=True):
+            target[at : at + size] = memory[start : start + size]
+
+
 Column: TypeAlias = "np.ndarray | Ragged | list[Any] | dict[str, Column]"
 Columns: TypeAlias = "dict[str, Column]"
 
 _AnyColumn = TypeVar("_AnyColumn", bound=Column)
 
 
-def slice_column(column: _AnyColumn, start: int, stop: int) -> _AnyColumn:
+def slice_column(column: _AnyColumn, start: int, stop: int | None) -> _AnyColumn:
     """Rows `start` to `stop` of a column, or of a dict of columns. Arrays become views."""
     rows: Any = column
     if isinstance(rows, dict):

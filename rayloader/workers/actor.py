@@ -20,6 +20,7 @@ from rayloader.config import show_bytes
 from rayloader.datasets.blocks import Blocks, LoadReport
 from rayloader.datasets.cache import from_stream, to_stream
 from rayloader.errors import UnfitError
+from rayloader.tree import nbytes_of
 from rayloader.workers.pool import LOAD_THREADS, Handed, WorkerInfo
 from rayloader.workers.transport import PackedError, Packer
 
@@ -94,9 +95,9 @@ class DataWorker:
         began = perf_counter()
         if built.whole is not None:
             packer.add(built.whole, stable=True)
-            built.whole = True
+            built.whole, built.nbytes = True, nbytes_of(built.whole)  # with the padding to come
         parcel = packer.parcel()
-        built.batches, built.nbytes = [parcel], parcel.nbytes
+        built.batches, built.nbytes = [parcel], max(built.nbytes, parcel.nbytes)
         built.seconds["transfer"] += perf_counter() - began
         if parcel.nbytes > self._store_bytes:
             built = Built.failed(work, self._too_large(parcel.nbytes))

@@ -16,6 +16,7 @@ import numpy as np
 import ray
 
 from rayloader.batching.builder import Builder
+from rayloader.batching.memory import keep_freed_pages
 from rayloader.batching.work import Built, Work
 from rayloader.config import show_bytes
 from rayloader.datasets.blocks import LoadReport
@@ -65,6 +66,7 @@ class _Gatherer:
 class ActorPool(Pool):
     def __init__(self, spec: PoolSpec, lease: runtime.Lease) -> None:
         super().__init__()
+        keep_freed_pages()
         self.size, self._spec, self._lease = spec.size, spec, lease
         self._recipe = ray.put(np.frombuffer(shipping.pickled(spec.recipe), np.uint8))
         self._blocks = ray.put(spec.blocks)
@@ -80,14 +82,24 @@ class ActorPool(Pool):
         self._watch = None if lease.embedded else Watch(head, self._host_lost)
 
     def start(self) -> list[int]:
-        if self._head_lost or not ray.is_initialized():
-            raise WorkerDiedError(
-                "the Ray cluster that ran this loader's workers is gone. Save state_dict(), and "
-                "resume from it with a new loader."
-            )
-        missing = [number for number in range(self.size) if number not in self._actors]
-        if not missing:
+        self._check_ray()
+        if len(self._actors) == self.size:
             return []
+        self.retire([])  # those that were lost with the one that has been reported
+        missing = [number for number in range(self.size) if number not in self._actors]
+        try:
+            self._launch(missing)
+        except BaseException:
+            self.retire(missing)
+            raise
+        return missing
+
+    def _check_ray(self) -> None:
+        """Before any call to an actor: without a Ray, that would start one."""
+        if self._head_lost or not ray.is_initialized():
+            raise WorkerDiedError(runtime.CLUSTER_GONE)
+
+    def _launch(self, missing: list[int]) -> None:
         self._running = self._ready = False
         if self._started:  # Ray may try for minutes to fetch these from a lost host that had a copy
             self._recipe, self._blocks = ray.put(ray.get(self._recipe)), ray.put(self._spec.blocks)
@@ -104,7 +116,6 @@ class ActorPool(Pool):
             actor.hello.add_done_callback(self._news)
             actor.vigil.add_done_callback(lambda _, n=number, a=actor: self._died(n, a))  # type: ignore[misc]
         self._watch_hosts()
-        return missing
 
     def can_load(self) -> bool:
         if self._running:
@@ -134,6 +145,7 @@ class ActorPool(Pool):
 
     def load(self, worker: int, block: int) -> Future[tuple[Any, LoadReport]]:
         assert self._spec.blocks is not None
+        self._check_ray()
         if self._spec.blocks.resident[block]:
             return self._putter.submit(self._put, block)
         # Only the report comes here. The block stays in its host's store, and is ours to keep.
@@ -142,6 +154,7 @@ class ActorPool(Pool):
         return _then(report.future(), lambda result: (handle, result))
 
     def build(self, worker: int, work: Work, handed: Handed) -> Future[Built]:
+        self._check_ray()
         if gatherer := self._gatherers.get(worker):
             return gatherer.thread.submit(gatherer.build, work, handed)
         future: Future[Built] = self._actors[worker].handle.build.remote(work, handed).future()
@@ -150,21 +163,19 @@ class ActorPool(Pool):
     def forget(self, worker: int, blocks: list[int]) -> None:
         if gatherer := self._gatherers.get(worker):
             gatherer.thread.submit(gatherer.forget, blocks)
-        elif actor := self._actors.get(worker):
+        elif (actor := self._actors.get(worker)) and ray.is_initialized():
             actor.handle.forget.remote(blocks)
 
     def call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> list[Any]:
         while not self.can_load():
+            self._check_scan()
             time.sleep(0.02)
         futures = [
             self._actors[number % self.size].handle.call.remote(function, argument).future()
             for number, argument in enumerate(arguments)
         ]
         while wait(futures, 0.1).not_done or any(future.exception() for future in futures):
-            for number, why in list(self.faults.items()):
-                message = f"{self.workers[number]} was lost while it scanned the data: {why}"
-                self.retire([])
-                raise WorkerDiedError(message)
+            self._check_scan()
             for future in futures:
                 if future.done() and not is_death(error := future.exception()) and error:
                     raise WorkerError(f"a worker could not scan the data: {error}") from error
@@ -173,6 +184,12 @@ class ActorPool(Pool):
             if isinstance(result, list) and isinstance(result[0], PackedError):
                 raise result[0].restore()
         return results
+
+    def _check_scan(self) -> None:
+        for number, why in list(self.faults.items()):
+            worker = self.workers.get(number, f"worker {number}")
+            self.retire([])
+            raise WorkerDiedError(f"{worker} was lost while it scanned the data: {why}")
 
     def receive(self, built: Built, borrow: bool) -> None:
         if self._gatherers:
@@ -185,6 +202,8 @@ class ActorPool(Pool):
             built.whole = built.batches.pop()
 
     def settle(self, run: int, busy: Mapping[Future[Any], int], grace: float) -> None:
+        if not ray.is_initialized():
+            return
         waited = [future for future, worker in busy.items() if worker not in self.faults]
         for worker in set(busy.values()) & self._actors.keys():
             self._actors[worker].handle.cancel.remote(run)
@@ -202,7 +221,8 @@ class ActorPool(Pool):
                 self.workers.pop(number, None)
             if numbers:
                 self._running = self._ready = False
-                self._stop_gathering()
+        if numbers:
+            self._stop_gathering()
         if actors and ray.is_initialized() and not self._head_lost:
             with suppress(TimeoutError, ray.exceptions.RayError):
                 runtime.within(_KILL_SECONDS, lambda: [ray.kill(a.handle) for a in actors])
@@ -285,14 +305,17 @@ class ActorPool(Pool):
         self.wake()
 
     def _died(self, number: int, actor: _Actor) -> None:
-        if self._actors.get(number) is actor:
-            self.faults.setdefault(number, why_dead(actor.vigil.exception()))
-            self._news()
+        self._lose(number, actor, why_dead(actor.vigil.exception()))
 
     def _host_lost(self, node: str | None, why: str) -> None:
         self._head_lost |= node is None
         for number, actor in list(self._actors.items()):
             if node in (None, actor.node):
+                self._lose(number, actor, why)
+
+    def _lose(self, number: int, actor: _Actor, why: str) -> None:
+        with self._lock:  # or its replacement might get the blame
+            if self._actors.get(number) is actor:
                 self.faults.setdefault(number, why)
         self._news()
 

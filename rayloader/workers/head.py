@@ -7,7 +7,6 @@ Then it ends what it started and removes the folder, so that even a killed train
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import select
 import shutil
@@ -15,6 +14,16 @@ import signal
 import sys
 import threading
 from pathlib import Path
+from typing import Any
+
+_SYSTEM_CONFIG = {
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    "enable_metrics_collection": False,
+    "task_events_report_interval_ms": 0,
+    "free_objects_batch_size": 1,  # so that the next message lands on pages that are still warm
+    "max_direct_call_object_size": 1 << 20,
+}
 
 
 def main(folder: Path, store_bytes: int, cpus: int, parent: int) -> None:
@@ -24,16 +33,21 @@ def main(folder: Path, store_bytes: int, cpus: int, parent: int) -> None:
     threading.Thread(target=_outlive, args=(parent, folder)).start()
 
     import ray
+    from ray._private import services
     from ray._private.node import Node
-    from ray._private.parameter import RayParams
 
     # One host has no use for the autoscaler or the API server, and they take seconds to start.
     for name in ("start_monitor", "start_api_server"):
         setattr(Node, name, lambda *args, **kwargs: None)
-    # Its agent would take port 52365 from the other ranks' Rays. None has the system pick one.
-    RayParams.__init__ = functools.partialmethod(  # type: ignore[method-assign,assignment]
-        RayParams.__init__, dashboard_agent_listen_port=None
-    )
+    # Nor for the dashboard's part of its agent, which would also take a fixed port.
+    start = services.start_ray_process
+
+    def start_minimal(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        agent = "--dashboard_agent_command="
+        command = [f"{word} --minimal" if word.startswith(agent) else word for word in command]
+        return start(command, *args, **kwargs)
+
+    services.start_ray_process = start_minimal
     context = ray.init(
         address="local",
         num_cpus=cpus,
@@ -42,7 +56,7 @@ def main(folder: Path, store_bytes: int, cpus: int, parent: int) -> None:
         include_dashboard=False,
         log_to_driver=False,
         _temp_dir=str(folder),
-        _system_config={"enable_worker_prestart": False, "prestart_worker_first_driver": False},
+        _system_config=_SYSTEM_CONFIG,
     )
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     print(context.address_info["gcs_address"], file=answer, flush=True)

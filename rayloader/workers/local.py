@@ -15,7 +15,7 @@ from rayloader.batching.builder import Builder, is_builtin
 from rayloader.batching.work import Built, Recipe, Work
 from rayloader.datasets.blocks import Blocks, LoadReport
 from rayloader.errors import WorkerError
-from rayloader.tree import map_leaves
+from rayloader.tree import map_leaves, nbytes_of
 from rayloader.workers.pool import LOAD_THREADS, Handed, Pool, WorkerInfo
 
 
@@ -70,7 +70,7 @@ class LocalPool(Pool):
         wait(busy, grace)
 
     def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)
+        self._readers.shutdown(wait=False, cancel_futures=True)  # a read may be stalled
         self._builder = None
 
 
@@ -81,10 +81,10 @@ def build_here(builder: Builder, work: Work, tables: Handed, copies: bool = Fals
         builder.shelf.add(block, table)
     built = builder.build(work, bool, _copied) if copies else builder.build(work, bool)
     if built.whole is not None:
-        built.nbytes = _nbytes(built.whole)
+        built.nbytes = nbytes_of(built.whole)
     elif built.count:
         sample = built.batches[:: -(-built.count // 4)]
-        built.nbytes = sum(map(_nbytes, sample)) * built.count // len(sample)
+        built.nbytes = sum(map(nbytes_of, sample)) * built.count // len(sample)
     return built
 
 
@@ -105,22 +105,3 @@ def _copied(batch: Any, stable: bool) -> Any:
         return leaf.clone() if torch and isinstance(leaf, torch.Tensor) else leaf
 
     return map_leaves(copy, batch)
-
-
-def _nbytes(batch: Any) -> int:
-    if isinstance(batch, Mapping):
-        return sum(map(_nbytes, batch.values()))
-    if isinstance(batch, list | tuple) and batch:
-        if isinstance(batch[0], str | bytes):
-            return sum(map(_nbytes, batch[:8])) * len(batch) // len(batch[:8])
-        return sum(map(_nbytes, batch))
-    if isinstance(batch, str | bytes):
-        return len(batch)
-    if hasattr(batch, "dtype") and hasattr(batch, "shape") and not hasattr(type(batch), "nbytes"):
-        return int(np.prod(batch.shape)) * int(batch.dtype.itemsize)
-    return int(batch.nbytes) if isinstance(batch, np.ndarray) or _has_size(batch) else 8
-
-
-def _has_size(leaf: Any) -> bool:
-    """Arrow tables and dense tensors know theirs."""
-    return hasattr(type(leaf), "nbytes") and "sparse" not in str(getattr(leaf, "layout", ""))

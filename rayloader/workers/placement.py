@@ -12,16 +12,17 @@ from ray.experimental import get_local_object_locations
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rayloader.config import Placement
-from rayloader.errors import UnplaceableError
-from rayloader.workers import watch
+from rayloader.errors import UnplaceableError, WorkerDiedError
+from rayloader.workers import runtime, watch
 
 Node = Mapping[str, Any]
+_HEAD_SECONDS = 12
 
 
 def actor_options(placement: Placement, count: int, rank: int) -> list[dict[str, Any]]:
     """Ray's options for each of a rank's `count` actors."""
     wanted = demand(placement)
-    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda n: n["NodeID"])
+    nodes = sorted((node for node in _nodes() if node["Alive"]), key=lambda n: n["NodeID"])
     fitting = [node for node in nodes if _room(node, wanted) and _matches(node, placement.labels)]
     here = ray.get_runtime_context().get_node_id()
     while True:
@@ -80,7 +81,7 @@ def describe(placement: Placement) -> str:
 
 def store_bytes(node_id: str | None) -> int:
     """The size of a host's object store."""
-    sizes = {node["NodeID"]: node["Resources"].get("object_store_memory") for node in ray.nodes()}
+    sizes = {node["NodeID"]: node["Resources"].get("object_store_memory") for node in _nodes()}
     return int(sizes.get(node_id) or 1 << 62)
 
 
@@ -93,8 +94,16 @@ def spilled(handles: Iterable[Any]) -> int:
 
 def raylets(node_ids: Collection[str | None]) -> dict[str, watch.Address]:
     """Where these hosts can be watched."""
-    nodes = ray.nodes() if node_ids else []
+    nodes = _nodes() if node_ids else []
     return {node["NodeID"]: watch.raylet_of(node) for node in nodes if node["NodeID"] in node_ids}
+
+
+def _nodes() -> list[Node]:
+    try:
+        nodes: list[Node] = runtime.within(_HEAD_SECONDS, ray.nodes)
+    except TimeoutError:
+        raise WorkerDiedError(runtime.CLUSTER_GONE) from None
+    return nodes
 
 
 def _by_preference(nodes: list[Node], hosts: str, rank: int) -> list[Node]:

@@ -23,6 +23,10 @@ from rayloader.workers.embedded import Embedded
 
 _JOIN_SECONDS = 60
 _LEAVE_SECONDS = 10
+CLUSTER_GONE = (
+    "the Ray cluster that ran this loader's workers is gone. Save state_dict(), and resume from it "
+    "with a new loader."
+)
 
 _lock = threading.RLock()
 _leases: list[Lease] = []

@@ -108,13 +108,13 @@ class Shards:
         given.update(held.block for held in new)
         return {held.block: held.handle for held in new if held.handle is not None}
 
-    def advance(self, note: Callable[[LoadReport], None]) -> tuple[int, BaseException] | None:
-        """Take in finished loads and start others. Returns a worker that failed, and with what."""
+    def advance(self, note: Callable[[LoadReport], None]) -> tuple[int, BaseException, int] | None:
+        """Take in finished loads and start others. Returns a failure's worker, error and block."""
         for future in [future for future in self.loading if future.done()]:
             held = self.loading.pop(future)
             if error := future.exception():
                 self._drop([held.block])
-                return held.owner, error
+                return held.owner, error, held.block
             handle, report = future.result()
             held.handle, held.nbytes, held.loaded = report.error or handle, report.nbytes, True
             self._loaded += self._held.get(held.block) is held

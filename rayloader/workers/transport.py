@@ -24,10 +24,14 @@ from rayloader.datasets.cache import from_stream, to_stream
 _OWN_BUFFER = 256 << 10
 """From this size an array is copied to the store from where it lies."""
 
+Place = tuple[int, int, tuple[int, ...], Any]
+"""An array's buffer, offset, shape and dtype."""
+
 
 @dataclass
 class Parcel:
-    pickles: list[bytes]
+    pickles: list[bytes | dict[str, Place]]
+    """For each batch. A dict of plain arrays needs no pickle of its own."""
     buffers: list[NDArray[np.uint8]]
     definitions: bytes
     """The classes and functions that the pickles name, which may be a script's own."""
@@ -45,7 +49,7 @@ class Packer(pickle.Pickler):
     def __init__(self) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
-        self._pickles: list[bytes] = []
+        self._pickles: list[bytes | dict[str, Place]] = []
         self._small: list[Any] = []
         self._small_bytes = 0
         self._large: list[NDArray[np.uint8]] = []
@@ -54,6 +58,9 @@ class Packer(pickle.Pickler):
 
     def add(self, batch: Any, stable: bool) -> None:
         self._stable = stable
+        if type(batch) is dict and all(type(k) is str and _flat(v) for k, v in batch.items()):
+            self._pickles.append({key: self._place(array) for key, array in batch.items()})
+            return
         self._file.seek(0)
         self._file.truncate()
         self.clear_memo()
@@ -68,8 +75,7 @@ class Packer(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind in (np.ndarray, np.memmap) and not obj.dtype.hasobject and obj.nbytes:
-            dtype = obj.dtype if obj.dtype.kind == "V" else obj.dtype.str
-            return _array, (*self._store(np.ascontiguousarray(obj)), obj.shape, dtype)
+            return _array, self._place(obj)
         if kind is types.FunctionType or isinstance(obj, type):
             if obj in _STAND_INS:
                 return NotImplemented
@@ -87,6 +93,10 @@ class Packer(pickle.Pickler):
                 data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
                 return _tensor, (*self._store(data), len(data), tuple(obj.shape), obj.dtype)
         return NotImplemented
+
+    def _place(self, array: NDArray[Any]) -> Place:
+        dtype = array.dtype if array.dtype.kind == "V" else array.dtype.str
+        return (*self._store(np.ascontiguousarray(array)), array.shape, dtype)
 
     def _store(self, array: NDArray[Any]) -> tuple[int, int]:
         """Put away a contiguous array; say in which buffer it is, and where."""
@@ -119,7 +129,16 @@ def unpack(parcel: Parcel, borrow: bool) -> list[Any]:
         return result
 
     real = {"_array": array, "_table": table, "_tensor": tensor}
-    return [_Unpickler(data, real, definitions).load() for data in parcel.pickles]
+    return [
+        _Unpickler(data, real, definitions).load()
+        if isinstance(data, bytes)
+        else {key: array(*place) for key, place in data.items()}
+        for data in parcel.pickles
+    ]
+
+
+def _flat(value: Any) -> bool:
+    return type(value) is np.ndarray and value.dtype.kind in "biuf" and value.size > 0
 
 
 class _Unpickler(pickle.Unpickler):
