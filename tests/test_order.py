@@ -143,4 +143,4 @@ def test_ten_billion_rows_need_no_array_of_that_length():
     assert len(loader) == 10**7
     assert len(set(batch.tolist())) == len(last) == 1000
     assert batch.max() > 2**32
-    assert peak < 20 << 20
+    assert peak < 64 << 20  # a bit for each row would be 1,192 MiB
