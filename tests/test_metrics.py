@@ -25,7 +25,8 @@ def test_the_figures_reach_rays_prometheus_endpoint(tmp_path):
                 time.sleep(1)
                 with contextlib.suppress(OSError):
                     endpoint = http.client.HTTPConnection("127.0.0.1", {port})
-                    endpoint.request("GET", "/metrics", headers={{"Authorization": "Bearer {token}"}})
+                    headers = {{"Authorization": "Bearer {token}"}}
+                    endpoint.request("GET", "/metrics", headers=headers)
                     text = endpoint.getresponse().read().decode()
                     found = re.search(r'^ray_rayloader_rows{{.*rank="0".*}} (.*)', text, re.M)
         print(found[1], "ray_rayloader_wait_share" in text)

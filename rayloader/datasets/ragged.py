@@ -111,11 +111,12 @@ class Scattered(Ragged):
         """`like` has the dtype and the inner shape. Row `i` begins at byte `starts[i]`."""
         super().__init__(like, offsets)
         self._memory, self._starts, self._keep_alive = memory, starts, keep_alive
-        self._width = like.itemsize * math.prod(like.shape[1:])
+        self._inner = like.shape[1:]
+        self._width = like.itemsize * math.prod(self._inner)
         self._sizes = self.lengths() * self._width
 
     def flat(self, name: str) -> np.ndarray:
-        out = np.empty((self.offsets[-1], *self.values.shape[1:]), self.dtype)
+        out = np.empty((self.offsets[-1], *self._inner), self.dtype)
         self.copy_into(out, slice(None), self.offsets[:-1])
         return out
 
