@@ -110,6 +110,8 @@ class Pump:
         self.cancel(grace)
         if self._thread is not None:
             self._thread.join(grace + 15)
+            # Only now do they count the batches that the loop took after the thread ended.
+            self._pool.publish(self._tally.figures(self._shards))
         self._ready.clear()
         self.feed.close()
         self._arrived.set()

@@ -19,7 +19,8 @@ def test_the_figures_reach_rays_prometheus_endpoint(tmp_path):
 
         ray.init("local", include_dashboard=False, _metrics_export_port={port})
         with rl.DataLoader(range(1234)) as loader:
-            list(loader)
+            for batch in loader:
+                time.sleep(0.01)  # so that the workers finish first
             found = None
             while not found:
                 time.sleep(1)
