@@ -119,3 +119,12 @@ def test_auto_workers_follow_this_ranks_share_of_the_cpus(monkeypatch):
     assert rl.ranks.auto_workers(user_code=False) == 4
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "64")
     assert rl.ranks.auto_workers(user_code=True) == 1
+
+
+@pytest.mark.usefixtures("ray_session")
+def test_a_loader_starts_the_actors_that_auto_picks(monkeypatch):
+    monkeypatch.setattr("rayloader.ranks.usable_cpus", lambda: 4)
+    with rl.DataLoader(range(100), num_workers="auto", transform=lambda row: row + 1) as loader:
+        assert [row for batch in loader for row in batch.tolist()] == list(range(1, 101))
+        assert len({worker.pid for worker in loader.stats().workers}) == 3
+        assert loader.config.num_workers == "auto"
